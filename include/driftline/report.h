@@ -1,0 +1,77 @@
+// The result of a command that judges. Renderers turn it into terminal text or JSON.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace driftline {
+
+enum class Verdict : std::uint8_t { pass, fail, inconclusive };
+
+// 0, 1 and 3; a run that throws Error exits with 2.
+int exit_code(Verdict verdict);
+
+// A number an engineer needs for the fix, such as {"factor", 5.657}.
+struct Parameter {
+  std::string name;
+  std::vector<double> values;  // one, or a list such as a permutation
+};
+
+struct Fault {
+  std::vector<std::string> modules;  // innermost reference modules; several if the fault repeats
+  std::string node;                  // the candidate's node or tensor where the error is born
+  std::vector<std::string> nodes;    // every candidate node that may hold it
+  std::string operation;             // the reference's operation
+  std::string source;                // file:line in the reference
+  int step = 0;                      // 0 is prefill
+  std::optional<std::string> stream;
+  std::string cause = "unknown";
+  bool proven = false;
+  std::string summary;      // what is wrong, in a few words
+  std::string explanation;  // why we name that cause
+  std::string proof;        // what the repair did, if one was run
+  std::string evidence;     // where the error sits
+  std::vector<Parameter> parameters;
+  std::optional<double> error;      // relative L2, born here
+  std::optional<double> floor;      // what rounding explains of it
+  std::string arithmetic = "fp32";  // whose rounding that is
+};
+
+struct Coverage {
+  std::int64_t compared = 0;             // operations (check) or tensors (compare) judged
+  std::vector<std::string> unmatched;    // what could not be judged
+  std::vector<std::string> unexercised;  // what these inputs never reached
+};
+
+// End-to-end agreement of one output.
+struct OutputAgreement {
+  std::string name;
+  double error = 0;            // relative L2
+  std::optional<double> kl;    // mean per token, in nats; for logits
+  std::optional<double> top1;  // share of tokens with the same top choice; for logits
+};
+
+// The relative error that a faithful port's precision adds in one module.
+struct PrecisionCost {
+  std::string module;
+  std::string source;  // "4-bit weights", "int8 activations", ...
+  double error = 0;
+};
+
+struct Report {
+  std::string command;
+  Verdict verdict = Verdict::inconclusive;
+  std::string headline;       // follows the verdict on the first line
+  std::vector<Fault> faults;  // in execution order
+  Coverage coverage;
+  std::vector<OutputAgreement> outputs;
+  std::vector<PrecisionCost> costs;  // largest first
+  std::vector<std::string> warnings;
+  std::vector<std::string> notes;
+};
+
+// The answer first, in about 20 lines. Text from models and files is escaped.
+std::string render_terminal(const Report& report, bool colour);
+
+}  // namespace driftline

@@ -1,0 +1,89 @@
+#include "report/json_report.h"
+
+#include <nlohmann/json.hpp>
+
+#include "support/files.h"
+
+namespace driftline {
+namespace {
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+const char* verdict_name(Verdict verdict) {
+  if (verdict == Verdict::pass) return "pass";
+  return verdict == Verdict::fail ? "fail" : "inconclusive";
+}
+
+Json fault_json(const Fault& fault) {
+  Json parameters = Json::object();
+  for (const auto& [name, values] : fault.parameters) {
+    parameters[name] = values.size() == 1 ? Json(values[0]) : Json(values);
+  }
+  return {{"modules", fault.modules},
+          {"node", or_null(fault.node)},
+          {"step", fault.step},
+          {"stream", or_null(fault.stream)},
+          {"cause", fault.cause},
+          {"proven", fault.proven},
+          {"summary", fault.summary},
+          {"operation", or_null(fault.operation)},
+          {"source", or_null(fault.source)},
+          {"nodes", fault.nodes},
+          {"error", or_null(fault.error)},
+          {"floor", or_null(fault.floor)},
+          {"explanation", or_null(fault.explanation)},
+          {"parameters", parameters},
+          {"proof", or_null(fault.proof)},
+          {"evidence", or_null(fault.evidence)}};
+}
+
+}  // namespace
+
+Json report_json(const Report& report) {
+  Json faults = Json::array();
+  for (const Fault& fault : report.faults) faults.push_back(fault_json(fault));
+  Json outputs = Json::array();
+  for (const OutputAgreement& output : report.outputs) {
+    outputs.push_back({{"name", output.name},
+                       {"error", output.error},
+                       {"kl", or_null(output.kl)},
+                       {"top1", or_null(output.top1)}});
+  }
+  Json costs = Json::array();
+  for (const PrecisionCost& cost : report.costs) {
+    costs.push_back({{"module", cost.module}, {"source", cost.source}, {"error", cost.error}});
+  }
+  return {{"schema", kJsonSchema},
+          {"verdict", verdict_name(report.verdict)},
+          {"faults", faults},
+          {"coverage",
+           {{"compared", report.coverage.compared},
+            {"unmatched", report.coverage.unmatched},
+            {"unexercised", report.coverage.unexercised}}},
+          {"command", report.command},
+          {"headline", report.headline},
+          {"outputs", outputs},
+          {"costs", costs},
+          {"warnings", report.warnings},
+          {"notes", report.notes}};
+}
+
+Json error_json(const Error& error) {
+  return {{"schema", kJsonSchema},
+          {"error",
+           {{"what", error.what()},
+            {"where", or_null(error.where())},
+            {"note", or_null(error.note_text())},
+            {"help", or_null(error.help_text())}}}};
+}
+
+void write_json(const std::filesystem::path& path, const Json& json) {
+  write_text(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace driftline

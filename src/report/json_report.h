@@ -1,0 +1,19 @@
+// The JSON form of reports and errors. Keys are only ever added.
+#pragma once
+#include <filesystem>
+
+#include "driftline/error.h"
+#include "driftline/report.h"
+#include "support/json.h"
+
+namespace driftline {
+
+inline constexpr int kJsonSchema = 1;
+
+Json report_json(const Report& report);
+Json error_json(const Error& error);
+
+// Writes atomically. Invalid UTF-8 becomes U+FFFD; NaN and infinity become null.
+void write_json(const std::filesystem::path& path, const Json& json);
+
+}  // namespace driftline

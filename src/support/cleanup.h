@@ -1,0 +1,42 @@
+// Things that must not outlive the command: scratch files, half-written outputs and workers.
+#pragma once
+#include <sys/types.h>
+
+#include <filesystem>
+
+namespace driftline {
+
+// Makes SIGINT, SIGTERM and SIGHUP kill every watched worker and remove every TemporaryPath
+// before the process dies of the signal. Call it once, before any thread starts.
+void clean_up_on_signals();
+
+// Workers lead their own process group, which is killed whole.
+void watch_worker(pid_t pid);
+void forget_worker(pid_t pid);
+
+// Owns a file or folder, and removes it unless it was moved into place.
+class TemporaryPath {
+ public:
+  // A new, private folder under TMPDIR.
+  static TemporaryPath scratch_folder();
+  // An unused name in the folder of `target`; nothing is created.
+  static TemporaryPath beside(const std::filesystem::path& target);
+
+  TemporaryPath(const TemporaryPath&) = delete;
+  TemporaryPath& operator=(const TemporaryPath&) = delete;
+  TemporaryPath(TemporaryPath&&) = delete;
+  TemporaryPath& operator=(TemporaryPath&&) = delete;
+  ~TemporaryPath();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  // Renames it to `target` in one step. A folder can replace only an empty folder.
+  void move_to(const std::filesystem::path& target) const;
+
+ private:
+  explicit TemporaryPath(std::filesystem::path path);
+
+  std::filesystem::path path_;
+};
+
+}  // namespace driftline

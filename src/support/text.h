@@ -1,0 +1,28 @@
+// Small text helpers for messages and reports.
+#pragma once
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace driftline {
+
+// Spells out control characters and invalid UTF-8, so that text from a file cannot drive a
+// terminal.
+std::string printable(std::string_view text);
+
+// "1 fault", "2,002 tensors".
+std::string counted(std::int64_t count, std::string_view noun);
+
+// "3.1e-1": an error, to two digits.
+std::string scientific(double value);
+
+// "651 MB".
+std::string byte_size(std::int64_t bytes);
+
+// "a, b, c and 4 more".
+std::string listed(std::span<const std::string> items, std::size_t most = 4);
+
+std::string lower_case(std::string_view text);
+
+}  // namespace driftline
