@@ -1,13 +1,20 @@
 cmake_minimum_required(VERSION 3.24)
 project(driftline VERSION 0.1.0 LANGUAGES CXX)
 
+option(DRIFTLINE_TESTS "Build the unit tests" OFF)
+option(DRIFTLINE_WERROR "Treat compiler warnings as errors" OFF)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
-find_package(Threads REQUIRED)
-find_path(DRIFTLINE_DEPS nlohmann/json.hpp REQUIRED)
+include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 set(cli_sources ${sources})
@@ -16,10 +23,46 @@ list(FILTER sources EXCLUDE REGEX "/src/cli/[^/]*$")
 
 add_library(driftline_core STATIC ${sources})
 target_include_directories(driftline_core PUBLIC include src)
-target_include_directories(driftline_core SYSTEM PUBLIC ${DRIFTLINE_DEPS} ${DRIFTLINE_DEPS}/onnxruntime/core/session)
 target_compile_definitions(driftline_core PUBLIC DRIFTLINE_VERSION="${PROJECT_VERSION}")
-target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(driftline_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers
+                       $<$<BOOL:${DRIFTLINE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  target_compile_options(driftline_core PUBLIC -Wno-restrict)  # fires inside std::string's +
+endif()
+target_link_libraries(driftline_core PUBLIC driftline_dependencies)
+target_precompile_headers(driftline_core PRIVATE
+  <algorithm> <array> <cmath> <filesystem> <functional> <map> <memory> <optional> <set> <span>
+  <string> <unordered_map> <vector> <fmt/format.h>)
 
 add_executable(driftline ${cli_sources})
 target_link_libraries(driftline PRIVATE driftline_core)
+target_precompile_headers(driftline REUSE_FROM driftline_core)
+# Parsing arguments takes no time to run, and three times as long to compile when optimised.
+set_source_files_properties(src/cli/main.cpp PROPERTIES
+  COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+
+# Only these files may use the wider instructions; src/tensor/drift_kernel.cpp asks the processor.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(src/tensor/drift_avx2.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c" SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(src/tensor/drift_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512dq;-mfma;-mf16c" SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
+if(SKBUILD)
+  install(TARGETS driftline DESTINATION driftline/bin)
+else()
+  install(TARGETS driftline)
+endif()
+
+if(DRIFTLINE_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cpp)
+  add_executable(driftline_tests ${test_sources})
+  target_link_libraries(driftline_tests PRIVATE driftline_core doctest::doctest)
+  target_compile_options(driftline_tests PRIVATE -O0)
+  target_precompile_headers(driftline_tests PRIVATE
+    <algorithm> <filesystem> <functional> <map> <random> <string> <vector> <doctest/doctest.h>)
+  set_source_files_properties(tests/unit/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  enable_testing()
+  add_test(NAME unit COMMAND driftline_tests)
+endif()

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct Option {
 // Options that every command takes.
 struct CommonOptions {
   std::string json;
-  int threads = 0;  // 0: one per usable core
+  int threads = 1;  // at least 1; one per usable core unless the user says otherwise
 };
 
 struct Command {
@@ -33,6 +34,12 @@ struct Command {
   std::function<std::vector<std::filesystem::path>()> inputs;
   std::function<int(const CommonOptions&)> run;  // returns the exit code
 };
+
+// Prints the report, writes it to --json if asked, and returns the exit code of its verdict.
+int finish(const Report& report, const CommonOptions& options);
+
+// Writes text to standard output, or to standard error when --json has taken standard output.
+void print(std::string_view text, const CommonOptions& options);
 
 Command check_command();
 Command compare_command();
