@@ -45,6 +45,9 @@ Shape row_major_strides(const Shape& shape);
 // The tensor's strides, spelled out even when it is row-major.
 Shape strides_of(const Tensor& tensor);
 
+// The memory from its first element to its last.
+std::span<const std::byte> memory_of(const Tensor& tensor);
+
 // "[2, 3]" and "f32 [2, 3]".
 std::string describe(const Shape& shape);
 std::string describe(const Tensor& tensor);

@@ -26,18 +26,12 @@ class TraceWriter {
   void finish();
 
  private:
-  struct Entry {
-    Record record;  // its tensor has no data
-    std::string file;
-    std::string key;
-  };
-
   void write_pending();
 
   std::filesystem::path path_;
   Metadata metadata_;
   TemporaryPath folder_;
-  std::vector<Entry> entries_;
+  std::vector<std::string> lines_;    // of the manifest, one for each record
   std::vector<NamedTensor> pending_;  // the next file's tensors, by key
   std::set<std::string> pending_keys_;
   std::int64_t pending_bytes_ = 0;

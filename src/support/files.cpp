@@ -5,9 +5,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
+#include <mutex>
 #include <system_error>
+#include <vector>
 
 #include "driftline/error.h"
 #include "support/cleanup.h"
@@ -30,6 +34,76 @@ void write_stream(const fs::path& path, const fs::path& shown, std::ios::openmod
         .note(reason(errno))
         .help("check that its folder exists, is writable and has room");
   }
+}
+
+// Which parts of the live mappings have been read since their pages were last dropped.
+class Residency {
+ public:
+  void add(std::span<const std::byte> file) {
+    const std::scoped_lock lock(mutex_);
+    mappings_[file.data()] = {.size = file.size()};
+  }
+
+  void remove(std::span<const std::byte> file) {
+    const std::scoped_lock lock(mutex_);
+    mappings_.erase(file.data());
+    std::erase(touched_, file.data());
+  }
+
+  void note_read(std::span<const std::byte> bytes) {
+    const std::scoped_lock lock(mutex_);
+    const auto after = mappings_.upper_bound(bytes.data());
+    if (after == mappings_.begin()) return;
+    auto& [base, mapping] = *std::prev(after);
+    const std::size_t start =
+        reinterpret_cast<std::uintptr_t>(bytes.data()) - reinterpret_cast<std::uintptr_t>(base);
+    if (start >= mapping.size) return;
+    const std::size_t end = start + bytes.size();
+    const bool first = mapping.high == 0;
+    if (first) touched_.push_back(base);
+    const std::size_t jump = std::max(start, mapping.last) - std::min(start, mapping.last);
+    resident_ += bytes.size() + std::min(jump, kFaultAround);
+    mapping.low = first ? start : std::min(mapping.low, start);
+    mapping.high = std::max(mapping.high, end);
+    mapping.last = end;
+    if (resident_ >= kBudget) drop_pages();
+  }
+
+ private:
+  static constexpr std::size_t kBudget = 16 << 20;
+  static constexpr std::size_t kFaultAround = 64 << 10;  // what one page fault maps, as a rule
+  static constexpr std::size_t kHugePage = 2 << 20;      // and at most
+
+  struct Mapping {
+    std::size_t size = 0;
+    std::size_t low = 0;  // offsets that enclose what has been read; `high` is 0 if nothing has
+    std::size_t high = 0;
+    std::size_t last = 0;  // where the latest read ended
+  };
+
+  void drop_pages() {
+    for (const std::byte* base : touched_) {
+      Mapping& mapping = mappings_.at(base);
+      const std::size_t low = mapping.low / kHugePage * kHugePage;
+      const std::size_t high = (mapping.high + kHugePage - 1) / kHugePage * kHugePage;
+      madvise(const_cast<std::byte*>(base + low), std::min(high, mapping.size) - low,
+              MADV_DONTNEED);
+      mapping.high = 0;
+    }
+    touched_.clear();
+    resident_ = 0;
+  }
+
+  std::mutex mutex_;
+  std::map<const std::byte*, Mapping> mappings_;
+  std::vector<const std::byte*> touched_;
+  std::size_t resident_ = 0;
+};
+
+// Never destroyed, so that it outlives every mapping.
+Residency& residency() {
+  static auto* const instance = new Residency;
+  return *instance;
 }
 
 }  // namespace
@@ -60,10 +134,13 @@ MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
     throw Error("cannot map the file").at(path_).note(reason(code)).help("copy it to a local disk");
   }
   bytes_ = {static_cast<const std::byte*>(address), size};
+  if (!bytes_.empty()) residency().add(bytes_);
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+  if (bytes_.empty()) return;
+  residency().remove(bytes_);
+  munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
 
 std::string_view MappedFile::text() const {
@@ -76,6 +153,10 @@ void MappedFile::evict() const {
 
 std::shared_ptr<const MappedFile> map_file(const fs::path& path) {
   return std::make_shared<const MappedFile>(path);
+}
+
+void done_reading(std::span<const std::byte> bytes) {
+  if (!bytes.empty()) residency().note_read(bytes);
 }
 
 void write_file(const fs::path& path, const std::function<void(std::ostream&)>& write) {

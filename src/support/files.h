@@ -36,6 +36,10 @@ class MappedFile {
 
 std::shared_ptr<const MappedFile> map_file(const std::filesystem::path& path);
 
+// Notes that `bytes` have been read. Whenever 16 MB of a MappedFile or several have been, those
+// pages leave resident memory and stay readable. Other memory is left alone. Thread-safe.
+void done_reading(std::span<const std::byte> bytes);
+
 // Calls `write` on a temporary file, then renames that to `path`. Devices and pipes, such as
 // /dev/stdout, are written directly.
 void write_file(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);

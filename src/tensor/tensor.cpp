@@ -135,6 +135,15 @@ Shape strides_of(const Tensor& tensor) {
   return tensor.strides.empty() ? row_major_strides(tensor.shape) : tensor.strides;
 }
 
+std::span<const std::byte> memory_of(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return {tensor.data, static_cast<std::size_t>(tensor.bytes())};
+  std::int64_t elements = 1;
+  for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    elements += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return {tensor.data, static_cast<std::size_t>(elements * dtype_bytes(tensor.dtype))};
+}
+
 std::string describe(const Shape& shape) {
   std::string text = "[";
   for (const std::int64_t extent : shape) {

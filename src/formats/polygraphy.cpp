@@ -1,0 +1,177 @@
+// Polygraphy's JSON, in which an array is the base64 of a whole npy file:
+//
+//   --save-inputs    [{name: {"array": ...}}, ...], one object for each iteration
+//   --save-outputs   {"lst": [[runner, [{"outputs": {name: {"values": {"array": ...}}}}, ...]]]}
+//
+// Iterations become steps. Runners become streams if there are several.
+#include <fmt/format.h>
+
+#include <array>
+
+#include "formats/json_reader.h"
+#include "formats/readers.h"
+#include "formats/spool.h"
+#include "formats/zip.h"
+
+namespace driftline {
+namespace {
+
+constexpr std::uint32_t kNotADigit = 1U << 24U;
+
+constexpr std::array<std::uint32_t, 256> kBase64Values = [] {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::array<std::uint32_t, 256> values{};
+  values.fill(kNotADigit);
+  for (std::uint32_t i = 0; i < kDigits.size(); ++i) {
+    values[static_cast<unsigned char>(kDigits[i])] = i;
+  }
+  return values;
+}();
+
+// False if the text is not base64. Backslashes are passed over: some tools write "/" as "\/".
+bool decode_base64(std::string_view text, Spool& spool) {
+  constexpr std::size_t kChunk = 1 << 18;
+  while (text.ends_with('=')) text.remove_suffix(1);
+  std::string out(std::min(kChunk, text.size()), '\0');
+  std::uint32_t bits = 0;
+  unsigned held = 0;
+  for (std::size_t start = 0; start < text.size(); start += kChunk) {
+    const std::string_view chunk = text.substr(start, kChunk);
+    char* next = out.data();
+    for (const unsigned char digit : chunk) {
+      if (kBase64Values[digit] == kNotADigit) {
+        if (digit == '\\') continue;
+        return false;
+      }
+      bits = (bits << 6U) | kBase64Values[digit];
+      held += 6;
+      if (held < 8) continue;
+      held -= 8;
+      *next++ = static_cast<char>(bits >> held);
+    }
+    spool.append({out.data(), next});
+    done_reading(chunk);
+  }
+  return true;
+}
+
+// "onnxrt-runner-N0-12/25/26-05:03:03" without its time, which differs from run to run.
+std::string without_time(const std::string& runner) {
+  const std::size_t mark = runner.rfind("-N");
+  return runner.substr(0, mark == std::string::npos ? mark : runner.find('-', mark + 1));
+}
+
+class Parser {
+ public:
+  explicit Parser(const ByteReader& file) : origin_(file.origin()), json_(file) {}
+
+  Trace parse() {
+    if (json_.peek() == '[') {
+      each_step({.role = Role::input}, [this](const Record& place) { read_arrays(place); });
+    } else {
+      read_member("lst", [this] { json_.array([this] { read_runner(); }); });
+    }
+    json_.finish();
+    if (runners_.size() == 1) trace_.metadata["engine"] = runners_[0];
+    ByteReader decoded = spool_.finish(origin_);
+    for (auto& [record, size] : arrays_) {
+      if (runners_.size() == 1) record.stream.clear();
+      record.origin = origin_;
+      ByteReader array = decoded.part(size, record.name).renamed(origin_ + ", " + record.name);
+      add_npy_array(unzipped(std::move(array)), std::move(record), trace_);
+    }
+    return std::move(trace_);
+  }
+
+ private:
+  // Older releases wrapped each array in an npz file.
+  static ByteReader unzipped(ByteReader array) {
+    if (!is_zip(array)) return array;
+    const std::vector<ZipMember> members = read_zip(array);
+    if (members.empty()) throw array.damaged("the array is empty");
+    return members[0].content;
+  }
+
+  // Reads an object, of which only one member matters.
+  void read_member(std::string_view wanted, const std::function<void()>& read) {
+    bool found = false;
+    json_.object([&](const std::string& key) {
+      if (key != wanted) return json_.skip();
+      found = true;
+      read();
+    });
+    if (found) return;
+    throw json_.damaged(fmt::format("Polygraphy's `{}` is missing", wanted))
+        .help("give a file from `polygraphy run --save-outputs` or `--save-inputs`");
+  }
+
+  void each_step(Record place, const std::function<void(const Record&)>& read) {
+    json_.array([&] {
+      read(place);
+      ++place.step;
+    });
+  }
+
+  void read_runner() {
+    int field = 0;
+    json_.array([&] {
+      if (field++ == 0) {
+        runners_.push_back(without_time(json_.string()));
+        return;
+      }
+      each_step({.stream = runners_.back()}, [this](const Record& place) {
+        read_member("outputs", [&] { read_arrays(place); });
+      });
+    });
+  }
+
+  void read_arrays(const Record& place) {
+    json_.object([&](const std::string& name) {
+      Record record = place;
+      record.name = name;
+      if (!read_array(record)) trace_.skipped.push_back(name + " (not a NumPy array)");
+    });
+  }
+
+  // False for anything else, such as a pickled torch tensor.
+  bool read_array(const Record& record) {
+    bool found = false;
+    if (json_.peek() != '{') {
+      json_.skip();
+      return found;
+    }
+    json_.object([&](const std::string& key) {
+      if (found || (key != "values" && key != "array")) return json_.skip();
+      found = key == "array" || read_array(record);
+      if (key == "values") return;
+      const std::uint64_t start = spool_.size();
+      if (!decode_base64(json_.raw_string(), spool_)) {
+        throw json_.damaged(fmt::format("array {} is not base64", quote(record.name)))
+            .help("save it again with a current Polygraphy");
+      }
+      arrays_.emplace_back(record, spool_.size() - start);
+    });
+    return found;
+  }
+
+  std::string origin_;
+  JsonReader json_;
+  Spool spool_;
+  std::vector<std::pair<Record, std::uint64_t>> arrays_;  // each with its size in the spool
+  std::vector<std::string> runners_;
+  Trace trace_;
+};
+
+}  // namespace
+
+bool is_polygraphy(const ByteReader& file) {
+  const char first = JsonReader(file).peek();
+  const std::string_view start = file.rest().substr(0, 4096);
+  const auto has = [&](std::string_view key) { return start.find(key) != std::string_view::npos; };
+  return (first == '{' && has("\"lst\"")) || (first == '[' && has("\"array\""));
+}
+
+Trace read_polygraphy(ByteReader file) { return Parser(file).parse(); }
+
+}  // namespace driftline

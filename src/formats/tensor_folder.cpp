@@ -1,0 +1,54 @@
+// A folder of npy, npz and safetensors files. An npy file's tensor takes the file's name, and so
+// does a key that several files share, as "file/key". Subfolders are not entered.
+#include <algorithm>
+#include <unordered_map>
+
+#include "formats/open.h"
+#include "formats/readers.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A damaged file counts by its name, so that it is reported rather than passed over.
+bool holds_tensors(const fs::directory_entry& entry) {
+  if (entry.is_directory() || entry.path().filename().native().starts_with('.')) return false;
+  const fs::path extension = entry.path().extension();
+  if (extension == ".npy" || extension == ".npz" || extension == ".safetensors") return true;
+  if (!entry.is_regular_file()) return false;
+  const ByteReader file = ByteReader::open(entry.path());
+  return is_npy(file) || is_safetensors(file);
+}
+
+}  // namespace
+
+bool is_tensor_folder(const fs::path& folder) {
+  return std::ranges::any_of(fs::directory_iterator(folder), holds_tensors);
+}
+
+Trace read_tensor_folder(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (holds_tensors(entry)) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  Trace trace;
+  std::unordered_map<std::string, int> uses;
+  for (const fs::path& file : files) {
+    Trace part = open_trace(file);
+    trace.ordered = files.size() == 1 && part.ordered;
+    trace.metadata.merge(part.metadata);
+    trace.skipped.insert(trace.skipped.end(), part.skipped.begin(), part.skipped.end());
+    for (Record& record : part.records) {
+      ++uses[record.name];
+      trace.records.push_back(std::move(record));
+    }
+  }
+  for (Record& record : trace.records) {
+    if (uses[record.name] > 1) record.name = fs::path(record.origin).stem() / record.name;
+  }
+  return trace;
+}
+
+}  // namespace driftline
