@@ -28,8 +28,12 @@ void print(std::string_view text, const CommonOptions& options) {
   }
 }
 
-int finish(const Report& report, const CommonOptions& options) {
+void print_report(const Report& report, const CommonOptions& options) {
   print(render_terminal(report, wants_colour(fileno(text_stream(options)))), options);
+}
+
+int finish(const Report& report, const CommonOptions& options) {
+  print_report(report, options);
   if (!options.json.empty()) write_json(options.json, report_json(report));
   return exit_code(report.verdict);
 }

@@ -38,6 +38,9 @@ struct Command {
 // Prints the report, writes it to --json if asked, and returns the exit code of its verdict.
 int finish(const Report& report, const CommonOptions& options);
 
+// The first half of finish(), for a command that adds keys of its own to the JSON.
+void print_report(const Report& report, const CommonOptions& options);
+
 // Writes text to standard output, or to standard error when --json has taken standard output.
 void print(std::string_view text, const CommonOptions& options);
 

@@ -27,6 +27,8 @@ constexpr const char* kExitCodes =
 // In the order that --help lists them.
 std::vector<Command> all_commands() {
   std::vector<Command> commands;
+  commands.push_back(compare_command());
+  commands.push_back(inspect_command());
   return commands;
 }
 

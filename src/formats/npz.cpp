@@ -1,4 +1,7 @@
-// An npz file is a zip archive of npy files, in the order that they were saved.
+// An npz file is a zip archive of npy files, in the order that they were saved. If that is the
+// order of their names, it says nothing about the run.
+#include <algorithm>
+
 #include "formats/readers.h"
 #include "formats/zip.h"
 
@@ -23,6 +26,8 @@ Trace read_npz(ByteReader file) {
     }
     add_npy_array(std::move(content), {.name = name, .origin = file.origin()}, trace);
   }
+  trace.ordered =
+      trace.records.size() < 2 || !std::ranges::is_sorted(trace.records, {}, &Record::name);
   return trace;
 }
 

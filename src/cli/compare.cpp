@@ -1,0 +1,121 @@
+// driftline compare A B
+#include "compare/compare.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "compare/describe_jump.h"
+#include "formats/open.h"
+#include "report/json_report.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+struct Arguments {
+  std::string reference;
+  std::string candidate;
+  std::string precision;
+  bool all = false;
+};
+
+std::optional<DType> parse_precision(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    if (name == precision_name(dtype) || name == dtype_name(dtype)) return dtype;
+  }
+  throw Error("unknown precision `" + name + "`").help("use fp64, fp32, fp16 or bf16");
+}
+
+Json pair_json(const Measurement& measured, const Judgement& judgement) {
+  const Record& record = *measured.pair.reference;
+  const Drift& drift = measured.drift;
+  Json json = {{"reference", record.name},
+               {"candidate", measured.pair.candidate->name},
+               {"paired_by", basis_name(measured.pair.basis)},
+               {"stream", record.stream.empty() ? Json() : Json(record.stream)},
+               {"step", record.step},
+               {"rank", record.rank},
+               {"status", status_name(judgement.status)}};
+  if (measured.fit == Fit::none) return json;
+  json["error"] = measured.error;
+  json["explained"] = judgement.status == Status::downstream ? Json() : Json(judgement.explained);
+  json["relative_l2"] = drift.relative_l2();
+  json["max_abs"] = drift.max_abs;
+  json["cosine"] = drift.cosine();
+  json["norm_ratio"] = drift.norm_ratio();
+  json["unequal"] = drift.unequal;
+  json["nonfinite"] = drift.nonfinite;
+  json["disagreeing"] = drift.disagreeing;
+  return json;
+}
+
+std::string table_of(const Comparison& comparison) {
+  constexpr std::string_view kRow = "{:<11} {:>8} {:>9} {:>9} {:>8}  {}\n";
+  std::string text =
+      "\n" + fmt::format(kRow, "status", "error", "explained", "cosine", "max abs", "tensor");
+  for (std::size_t i = 0; i < comparison.measurements.size(); ++i) {
+    const Measurement& measured = comparison.measurements[i];
+    const Judgement& judgement = comparison.judgements[i];
+    const bool known = measured.fit != Fit::none;
+    const bool judged = known && judgement.status != Status::downstream;
+    std::string name = label_of(*measured.pair.reference);
+    if (measured.pair.candidate->name != measured.pair.reference->name) {
+      name += " = " + measured.pair.candidate->name;
+    }
+    text +=
+        fmt::format(kRow, status_name(judgement.status), known ? scientific(measured.error) : "-",
+                    judged ? scientific(judgement.explained) : "-",
+                    known ? fmt::format("{:.6f}", measured.drift.cosine()) : "-",
+                    known ? scientific(measured.drift.max_abs) : "-", printable(name));
+  }
+  return text;
+}
+
+int run_compare(const Arguments& arguments, const CommonOptions& common) {
+  const CompareOptions options{parse_precision(arguments.precision), common.threads};
+  const Trace reference = open_trace(arguments.reference);
+  const Trace candidate = open_trace(arguments.candidate);
+  const Comparison comparison = compare_traces(reference, candidate, options);
+  print_report(comparison.report, common);
+  if (arguments.all) print(table_of(comparison), common);
+  if (!common.json.empty()) {
+    Json json = report_json(comparison.report);
+    Json& tensors = json["tensors"] = Json::array();
+    for (std::size_t i = 0; i < comparison.measurements.size(); ++i) {
+      tensors.push_back(pair_json(comparison.measurements[i], comparison.judgements[i]));
+    }
+    write_json(common.json, json);
+  }
+  return exit_code(comparison.report.verdict);
+}
+
+}  // namespace
+
+Command compare_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  return {
+      .name = "compare",
+      .summary = "Find where two stored runs first part ways",
+      .examples =
+          "  driftline compare reference.trace port.trace\n"
+          "  driftline compare golden.safetensors engine.npz --all\n"
+          "  driftline compare onnxrt.json trt.json --precision fp16 --json report.json",
+      .options = {{"A", &arguments->reference, "PATH",
+                   "The reference run: a trace, safetensors, npy, npz, Polygraphy JSON, or a "
+                   "folder of tensor files"},
+                  {"B", &arguments->candidate, "PATH", "The candidate run, in any of those forms"},
+                  {"--precision", &arguments->precision, "P",
+                   "The coarser run's arithmetic: fp64, fp32, fp16 or bf16 (default: inferred)"},
+                  {"--all", &arguments->all, "", "Also print a line for every pair of tensors"}},
+      .inputs =
+          [arguments] {
+            return std::vector<std::filesystem::path>{arguments->reference, arguments->candidate};
+          },
+      .run = [arguments](const CommonOptions& common) { return run_compare(*arguments, common); }};
+}
+
+}  // namespace driftline

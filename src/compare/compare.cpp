@@ -1,0 +1,225 @@
+#include "compare/compare.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "compare/describe_jump.h"
+#include "compare/order.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// A faithful but coarse run can drift this far, and then resembles a faulty one.
+constexpr double kMoreThanHalfWrong = 0.5;
+
+// What the streams showed, beyond the faults in the report.
+struct Findings {
+  std::vector<std::string> incomparable;  // each outranks a fault
+  std::vector<std::string> doubts;        // each outranks a pass
+  std::set<std::string> precisions;
+  std::int64_t agreeing = 0;
+  std::int64_t downstream = 0;
+  double largest_error = 0;
+  double largest_explained = 0;
+};
+
+// Whether no computed tensor even correlates, as with another prompt or checkpoint.
+bool is_unrelated(std::span<const Measurement> stream) {
+  int seen = 0;
+  for (const Measurement& measured : stream) {
+    if (measured.fit == Fit::none || measured.integers) continue;
+    const Drift& drift = measured.drift;
+    if (drift.disagreeing > 0 || drift.candidate_norm == 0 || std::abs(drift.cosine()) > 0.9) {
+      return false;
+    }
+    ++seen;
+  }
+  return seen > 1;
+}
+
+bool shares_inputs(std::span<const Measurement> stream) {
+  return is_input(*stream.front().pair.reference);
+}
+
+void note_pair(const Measurement& measured, const Judgement& judgement, Report& report,
+               Findings& findings) {
+  const Record& record = *measured.pair.reference;
+  const auto difference = [&] { return describe_difference(measured); };
+  if (record.role == Role::output && measured.fit != Fit::none) {
+    report.outputs.push_back({label_of(record), measured.drift.disagreeing > 0
+                                                    ? measured.error
+                                                    : measured.drift.relative_l2()});
+  }
+  switch (judgement.status) {
+    case Status::agrees:
+      ++findings.agreeing;
+      findings.largest_error = std::max(findings.largest_error, measured.error);
+      findings.largest_explained = std::max(findings.largest_explained, judgement.explained);
+      if (measured.error > kMoreThanHalfWrong) {
+        findings.doubts.push_back(fmt::format("{} is more than half wrong ({}), with no one jump",
+                                              label_of(record), difference()));
+      }
+      break;
+    case Status::doubtful:
+      findings.doubts.push_back(
+          fmt::format("{} ({}): {}", label_of(record), difference(), judgement.doubt));
+      break;
+    case Status::other_input:
+      findings.incomparable.push_back(
+          fmt::format("the runs had different inputs: {} ({})", label_of(record), difference()));
+      break;
+    case Status::bridged:
+      report.coverage.unmatched.push_back(
+          fmt::format("{} ({} in a span whose ends agree)", label_of(record), difference()));
+      break;
+    case Status::downstream:
+      ++findings.downstream;
+      break;
+    case Status::fault:
+      break;
+  }
+}
+
+void judge(std::span<const Measurement> stream, const CompareOptions& options,
+           Comparison& comparison, Findings& findings) {
+  const DType arithmetic = options.precision.value_or(arithmetic_of(stream));
+  const std::vector<Judgement> judgements = judge_stream(stream, options.precision);
+  Report& report = comparison.report;
+  const Measurement* last_agreeing = nullptr;
+  for (std::size_t i = 0; i < stream.size(); ++i) {
+    note_pair(stream[i], judgements[i], report, findings);
+    if (stream[i].fit != Fit::none) ++report.coverage.compared;
+    if (judgements[i].rounding > 0) findings.precisions.insert(precision_name(arithmetic));
+    if (judgements[i].status == Status::agrees) last_agreeing = &stream[i];
+    if (judgements[i].status != Status::fault) continue;
+    if (!shares_inputs(stream) && is_unrelated(stream)) {
+      findings.incomparable.emplace_back(
+          "no tensor resembles its counterpart; the runs may have other inputs or weights");
+    } else {
+      report.faults.push_back(describe_jump(stream[i], judgements[i], last_agreeing, arithmetic));
+    }
+  }
+  comparison.judgements.insert(comparison.judgements.end(), judgements.begin(), judgements.end());
+}
+
+bool has_streams(const Trace& trace) {
+  return std::ranges::any_of(trace.records, [](const Record& r) { return !r.stream.empty(); });
+}
+
+void check_coverage(const Trace& reference, const Trace& candidate, const Pairing& pairing,
+                    Findings& findings) {
+  const bool leftovers = !pairing.reference_only.empty() || !pairing.candidate_only.empty();
+  const bool substance = std::ranges::any_of(pairing.pairs, [&](const Pair& pair) {
+    return pair.reference->tensor.size() > 0 && !(leftovers && is_input(*pair.reference));
+  });
+  if (pairing.pairs.empty() && has_streams(reference) != has_streams(candidate)) {
+    findings.incomparable.push_back(fmt::format(
+        "only the {} is split into streams", has_streams(reference) ? "reference" : "candidate"));
+  } else if (!substance) {
+    findings.incomparable.emplace_back("the runs have no computed values in common");
+  }
+  if (pairing.loose_end != nullptr) {
+    findings.doubts.push_back(
+        fmt::format("nothing pairs from {} on, though both runs continue; a fault may start there",
+                    label_of(*pairing.loose_end)));
+  }
+  for (const Record* record : pairing.reference_only) {
+    if (record->role != Role::output) continue;
+    findings.doubts.push_back(fmt::format("the candidate lacks output {}", label_of(*record)));
+  }
+  const std::set<std::string> unread(reference.skipped.begin(), reference.skipped.end());
+  for (const std::string& entry : candidate.skipped) {
+    if (unread.contains(entry)) findings.doubts.push_back("neither side can be read for " + entry);
+  }
+}
+
+void list_unmatched(const Trace& trace, const std::vector<const Record*>& records,
+                    std::string_view side, Report& report) {
+  for (const Record* record : records) {
+    report.coverage.unmatched.push_back(
+        fmt::format("{} (only in the {})", label_of(*record), side));
+  }
+  for (const std::string& entry : trace.skipped) report.coverage.unmatched.push_back(entry);
+}
+
+void conclude(const Findings& findings, Report& report) {
+  const std::string agreeing = counted(findings.agreeing, "tensor");
+  std::span<const std::string> doubts = findings.doubts;
+  if (!findings.incomparable.empty()) {
+    report.headline = findings.incomparable.front();
+    report.faults.clear();
+    return;
+  }
+  if (!report.faults.empty()) {
+    report.verdict = Verdict::fail;
+    report.headline = fmt::format("{}; {} in agreement before, {} downstream not judged",
+                                  counted(std::ssize(report.faults), "fault"), agreeing,
+                                  counted(findings.downstream, "tensor"));
+  } else if (!doubts.empty()) {
+    report.headline = doubts.front();
+    doubts = doubts.subspan(1);
+  } else {
+    report.verdict = Verdict::pass;
+    report.headline =
+        findings.largest_error == 0
+            ? agreeing + " compared; no difference"
+            : fmt::format("{} compared; rounding explains every difference (the largest is {})",
+                          agreeing, scientific(findings.largest_error));
+  }
+  if (!doubts.empty()) report.warnings.push_back("in doubt: " + listed(doubts, 1));
+}
+
+void add_notes(const Findings& findings, bool ordered, bool declared, Comparison& comparison) {
+  Report& report = comparison.report;
+  std::vector<std::string> nonfinite;
+  for (const Measurement& measured : comparison.measurements) {
+    if (measured.drift.nonfinite > measured.drift.disagreeing) {
+      nonfinite.push_back(label_of(*measured.pair.reference));
+    }
+  }
+  if (!nonfinite.empty()) {
+    report.warnings.push_back("both runs hold NaN or infinity in " + listed(nonfinite, 2));
+  }
+  if (!findings.incomparable.empty()) return;
+  if (!ordered && report.verdict != Verdict::pass && comparison.measurements.size() > 1) {
+    report.notes.emplace_back("neither dump keeps execution order; it was guessed from the names");
+  }
+  if (report.verdict == Verdict::pass && findings.largest_error > 0) {
+    const std::vector<std::string> names(findings.precisions.begin(), findings.precisions.end());
+    report.notes.push_back(
+        fmt::format("judged as {} arithmetic ({}); a fault below {} could go unseen", listed(names),
+                    declared ? "declared" : "inferred", scientific(findings.largest_explained)));
+  }
+  report.notes.emplace_back(
+      "this is weaker evidence than `driftline check`, which replays each operation");
+}
+
+}  // namespace
+
+Comparison compare_traces(const Trace& reference, const Trace& candidate,
+                          const CompareOptions& options) {
+  const Pairing pairing = pair_records(reference, candidate);
+  Comparison comparison{.report = {.command = "compare"},
+                        .measurements = measure_pairs(pairing.pairs, options.threads)};
+  Findings findings;
+  for (std::span<const Measurement> rest = comparison.measurements; !rest.empty();) {
+    const auto end = std::ranges::find_if(rest, [&](const Measurement& measured) {
+      return measured.pair.reference->stream != rest.front().pair.reference->stream;
+    });
+    judge({rest.begin(), end}, options, comparison, findings);
+    rest = {end, rest.end()};
+  }
+  check_coverage(reference, candidate, pairing, findings);
+  list_unmatched(reference, pairing.reference_only, "reference", comparison.report);
+  list_unmatched(candidate, pairing.candidate_only, "candidate", comparison.report);
+  conclude(findings, comparison.report);
+  add_notes(findings, reference.ordered || candidate.ordered, options.precision.has_value(),
+            comparison);
+  return comparison;
+}
+
+}  // namespace driftline

@@ -1,0 +1,102 @@
+#include "compare/describe_jump.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+void name_cause(const Measurement& measured, double explained, Fault& fault) {
+  const Drift& drift = measured.drift;
+  if (drift.disagreeing > 0) {
+    const Tensor& reference = measured.pair.reference->tensor;
+    if (measure_drift(reference, reference).nonfinite == 0) {
+      fault.cause = "overflow";
+      fault.explanation = "the reference is finite throughout";
+    }
+    return;
+  }
+  if (measured.integers || drift.reference_norm == 0) return;
+  if (drift.candidate_norm == 0) {
+    fault.cause = "zeros";
+    fault.summary = "the candidate is all zeros";
+    return;
+  }
+  if (measured.masked && drift.max_abs > 5e3) {
+    fault.cause = "mask";
+    fault.summary = "other entries are masked";
+    return;
+  }
+  // The sine of the angle between the sides is what the best factor leaves unexplained.
+  const double sine = std::sqrt(1 - (drift.cosine() * drift.cosine()));
+  constexpr std::int64_t kFewestForAPattern = 8;
+  if (drift.count < kFewestForAPattern) return;
+  if (sine <= explained && drift.unequal >= kFewestForAPattern) {
+    const double factor = drift.norm_ratio() * drift.cosine();
+    fault.cause = "scale";
+    fault.summary = fmt::format("values are {:.5g} times the reference's", factor);
+    fault.explanation = "one factor explains the whole difference";
+    fault.parameters.push_back({"factor", {factor}});
+  } else if (sine > 0.5 && std::abs(drift.norm_ratio() - 1) <= std::min(explained, 1e-4)) {
+    fault.cause = "layout";
+    fault.explanation = "the norm is right, as if the values were permuted or rotated";
+  }
+}
+
+}  // namespace
+
+std::string precision_name(DType dtype) {
+  const std::string name(dtype_name(dtype));
+  return name.starts_with('f') ? "fp" + name.substr(1) : name;
+}
+
+std::string describe_difference(const Measurement& measured) {
+  const Drift& drift = measured.drift;
+  if (measured.fit != Fit::same_shape && measured.pair.basis == Basis::name) {
+    return describe(measured.pair.reference->tensor) + " against " +
+           describe(measured.pair.candidate->tensor);
+  }
+  if (drift.disagreeing > 0) {
+    return fmt::format("NaN or infinity on one side, in {} of {}", drift.disagreeing,
+                       counted(drift.count, "element"));
+  }
+  if (measured.integers) {
+    return fmt::format("{} of {} changed", drift.unequal, counted(drift.count, "integer"));
+  }
+  return "error " + scientific(measured.error);
+}
+
+Fault describe_jump(const Measurement& measured, const Judgement& judgement,
+                    const Measurement* last_agreeing, DType arithmetic) {
+  const Record& reference = *measured.pair.reference;
+  const Record& candidate = *measured.pair.candidate;
+  Fault fault;
+  const std::string& module = reference.module.empty() ? candidate.module : reference.module;
+  fault.modules = {module.empty() ? reference.name : module};
+  fault.node = candidate.name;
+  fault.nodes = {candidate.node.empty() ? candidate.name : candidate.node};
+  fault.operation = reference.operation;
+  fault.step = reference.step;
+  if (!reference.stream.empty()) fault.stream = reference.stream;
+  if (reference.rank != 0) fault.parameters.push_back({"rank", {1.0 * reference.rank}});
+  fault.arithmetic =
+      (judgement.incoming > 0 ? "incoming error and " : "") + precision_name(arithmetic);
+  fault.summary = describe_difference(measured);
+  if (!measured.integers && std::isfinite(measured.error)) {
+    fault.summary = fmt::format("error jumps from {} to {}", scientific(judgement.incoming),
+                                scientific(measured.error));
+    fault.error = measured.error;
+    fault.floor = judgement.explained;
+  }
+  fault.evidence = last_agreeing == nullptr ? "at or before this tensor, the first one compared"
+                                            : fmt::format("after {}, the last to agree",
+                                                          label_of(*last_agreeing->pair.reference));
+  if (reference.rank != 0) fault.evidence += fmt::format("; on rank {}", reference.rank);
+  name_cause(measured, judgement.explained, fault);
+  return fault;
+}
+
+}  // namespace driftline

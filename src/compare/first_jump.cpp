@@ -1,0 +1,207 @@
+#include "compare/first_jump.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "compare/order.h"
+
+namespace driftline {
+namespace {
+
+// docs/compare.md explains these margins.
+constexpr double kGrowth = 3;
+constexpr double kClearJump = 3;
+constexpr double kNarrowSteps = 4;  // 16-bit types: sums are taken in fp32, then rounded once
+constexpr double kWideSteps = 256;  // fp32 and fp64: long sums round at every term
+// A dump's first computed tensor may come from deep in the model, with all the error before it.
+constexpr double kUnseenDepth = 4;
+// What fp16 or TF32 arithmetic can leave in a tensor that is stored as fp32.
+constexpr double kHiddenNarrowing = 8e-3;
+// With this much incoming error, a few argmax or top-k results can flip on near ties.
+constexpr double kFlipsTies = 1e-4;
+constexpr double kMostFlipped = 0.1;
+constexpr std::size_t kLookAhead = 4096;
+
+double rounding_of(DType dtype) {
+  if (dtype_bytes(dtype) == 1) return rounding_step(dtype);
+  return rounding_step(dtype) * (dtype_bytes(dtype) == 2 ? kNarrowSteps : kWideSteps);
+}
+
+// Below a narrow type's normal range, its steps stop shrinking.
+double underflow_of(const Measurement& measured) {
+  double step = 0;
+  if (measured.precision == DType::f16) step = 0x1p-24;
+  if (measured.precision == DType::f8e5m2) step = 0x1p-16;
+  if (measured.precision == DType::f8e4m3) step = 0x1p-9;
+  const Drift& drift = measured.drift;
+  if (drift.reference_norm == 0) return step;
+  return static_cast<double>(step / 2 * std::sqrt(drift.count) / drift.reference_norm);
+}
+
+bool is_output(const Measurement& measured) {
+  return measured.pair.reference->role == Role::output ||
+         measured.pair.candidate->role == Role::output;
+}
+
+bool is_input(const Measurement& measured) {
+  return measured.pair.basis == Basis::name &&
+         (is_input(*measured.pair.reference) || is_input(*measured.pair.candidate));
+}
+
+bool within(const Measurement& measured, double limit) {
+  return measured.fit != Fit::none &&
+         (measured.integers ? measured.drift.exact() : measured.error <= limit);
+}
+
+class StreamJudge {
+ public:
+  StreamJudge(std::span<const Measurement> stream, std::optional<DType> declared)
+      : stream_(stream),
+        arithmetic_(declared.value_or(arithmetic_of(stream))),
+        arithmetic_known_(declared || dtype_bytes(arithmetic_) == 2) {
+    for (const Measurement& measured : stream) {
+      if (is_output(measured)) outputs_.push_back(&measured);
+    }
+  }
+
+  std::vector<Judgement> judge_all() {
+    std::vector<Judgement> judgements(stream_.size());
+    for (std::size_t i = 0; i < stream_.size(); ++i) {
+      const Status status = (judgements[i] = judge(i)).status;
+      if (status == Status::fault || status == Status::other_input) break;
+      if (status != Status::bridged) take_in(stream_[i], status);
+    }
+    return judgements;
+  }
+
+ private:
+  [[nodiscard]] Judgement judge(std::size_t index) const {
+    const Measurement& measured = stream_[index];
+    Judgement result{.status = Status::agrees, .incoming = incoming_};
+    if (!measured.integers) {
+      result.rounding = std::max(rounding_of(arithmetic_), rounding_of(measured.precision)) +
+                        underflow_of(measured);
+      result.explained = (kGrowth * incoming_) + result.rounding;
+    }
+    const bool all_nan =
+        measured.drift.count > 0 && measured.drift.nonfinite == measured.drift.count;
+    if (within(measured, result.explained) && !all_nan) return result;
+    if (is_input(measured) && !all_nan) {
+      result.status = Status::other_input;
+      return result;
+    }
+    result.doubt = all_nan && measured.drift.exact() ? "it holds no finite value on either side"
+                                                     : doubt_about(measured, result.explained);
+    result.status = result.doubt.empty() ? Status::fault : Status::doubtful;
+    if (!all_nan && is_bridged(index, result)) result.status = Status::bridged;
+    if (result.status == Status::fault && measured.pair.basis == Basis::value &&
+        goes_on_agreeing(index, result.explained)) {
+      result.status = Status::doubtful;
+      result.doubt = "it was paired by value alone, and the tensors after it agree";
+    }
+    return result;
+  }
+
+  // Empty if the difference is clearly a fault.
+  [[nodiscard]] std::string_view doubt_about(const Measurement& measured, double explained) const {
+    if (measured.fit == Fit::none) return "the two sides differ in size";
+    if (measured.fit == Fit::rearranged && measured.pair.basis == Basis::name) {
+      return "the two sides differ in shape, and no order of the axes makes them agree";
+    }
+    const Drift& drift = measured.drift;
+    if (measured.integers) {
+      const bool few = drift.unequal == 1 || static_cast<double>(drift.unequal) <=
+                                                 kMostFlipped * static_cast<double>(drift.count);
+      return few && incoming_ > kFlipsTies ? "incoming error may have flipped near ties" : "";
+    }
+    const double depth = incoming_ == 0 && exact_ < 2 ? kUnseenDepth : 1;
+    if (measured.error <= kClearJump * depth * explained) {
+      return "the jump is too small to tell from amplified rounding";
+    }
+    if (!arithmetic_known_ && depth > 1 && measured.error <= kHiddenNarrowing) {
+      return "fp16 or TF32 arithmetic would explain it; if that is what ran, pass --precision fp16";
+    }
+    return {};
+  }
+
+  // A span whose ends agree needs no match inside. A clear jump between tensors of one name and
+  // shape is never excused: the dump's author chose to compare them.
+  [[nodiscard]] bool is_bridged(std::size_t index, const Judgement& judgement) const {
+    const Measurement& measured = stream_[index];
+    if (is_output(measured) || (measured.pair.basis == Basis::name &&
+                                (judgement.status == Status::fault || measured.integers ||
+                                 measured.fit != Fit::same_shape))) {
+      return false;
+    }
+    const double limit = (kGrowth * incoming_) + rounding_of(arithmetic_);
+    const auto agrees = [&](const Measurement* other) { return within(*other, limit); };
+    if (!outputs_.empty() && std::ranges::all_of(outputs_, agrees)) return true;
+    if (measured.pair.basis == Basis::name) return outputs_.empty() && agrees(&stream_.back());
+    const Record& record = *measured.pair.reference;
+    for (const Measurement& later : after(index, kLookAhead)) {
+      const Record& outer = *later.pair.reference;
+      if (outer.step == record.step && outer.rank == record.rank && outer.module != record.module &&
+          is_within(record.module, outer.module)) {
+        if (agrees(&later)) return true;
+      }
+    }
+    return false;
+  }
+
+  // More tensors than run side by side, as keys and values do beside a wrong query.
+  [[nodiscard]] bool goes_on_agreeing(std::size_t index, double limit) const {
+    constexpr std::size_t kSiblings = 6;
+    const std::span<const Measurement> next = after(index, kSiblings);
+    return !next.empty() && std::ranges::all_of(next, [&](const Measurement& later) {
+      return within(later, limit);
+    });
+  }
+
+  [[nodiscard]] std::span<const Measurement> after(std::size_t index, std::size_t most) const {
+    return stream_.subspan(index + 1, std::min(most, stream_.size() - index - 1));
+  }
+
+  void take_in(const Measurement& measured, Status status) {
+    if (measured.fit == Fit::none || measured.integers || !std::isfinite(measured.error)) return;
+    // Values too small for their type lose much of themselves, and pass on next to nothing.
+    if (status == Status::agrees && underflow_of(measured) > rounding_step(measured.precision)) {
+      return;
+    }
+    incoming_ = std::max(incoming_, measured.error);
+    if (measured.error == 0 && !is_input(measured)) ++exact_;
+  }
+
+  std::span<const Measurement> stream_;
+  DType arithmetic_;
+  bool arithmetic_known_;
+  std::vector<const Measurement*> outputs_;
+  double incoming_ = 0;
+  std::int64_t exact_ = 0;  // computed float tensors that agreed bit for bit
+};
+
+}  // namespace
+
+std::string_view status_name(Status status) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"agrees", "bridged", "doubtful", "fault", "downstream", "other-input"});
+  return kNames[static_cast<std::size_t>(status)];
+}
+
+DType arithmetic_of(std::span<const Measurement> stream) {
+  DType coarsest = DType::f64;
+  for (const Measurement& measured : stream) {
+    if (dtype_bytes(measured.precision) > 1 &&
+        rounding_step(measured.precision) > rounding_step(coarsest)) {
+      coarsest = measured.precision;
+    }
+  }
+  return coarsest;
+}
+
+std::vector<Judgement> judge_stream(std::span<const Measurement> stream,
+                                    std::optional<DType> declared) {
+  return StreamJudge(stream, declared).judge_all();
+}
+
+}  // namespace driftline

@@ -1,0 +1,43 @@
+// Decides which tensor of the candidate stands for which of the reference. Pairs never cross
+// streams, steps or ranks.
+#pragma once
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "driftline/trace.h"
+
+namespace driftline {
+
+// Why two tensors are taken to be the same place; the surest first.
+enum class Basis : std::uint8_t { name, module, value };
+
+std::string_view basis_name(Basis basis);
+
+struct Pair {
+  const Record* reference = nullptr;
+  const Record* candidate = nullptr;
+  Basis basis = Basis::name;
+};
+
+// Points into both traces.
+struct Pairing {
+  std::vector<Pair> pairs;  // by stream, then in execution order
+  std::vector<const Record*> reference_only;
+  std::vector<const Record*> candidate_only;
+  // The first tensor of a reference run that goes on past its last pair while the candidate's does
+  // too, so that nothing vouches for how the runs end. Null if there is none.
+  const Record* loose_end = nullptr;
+};
+
+// Pairs by name, then by module, then by size and value. Two lone tensors are always a pair.
+Pairing pair_records(const Trace& reference, const Trace& candidate);
+
+// Whether `inner` is the module `outer` or one inside it. False if `outer` is empty.
+bool is_within(std::string_view inner, std::string_view outer);
+
+// The name, with the stream, step and rank where those are not the default.
+std::string label_of(const Record& record);
+
+}  // namespace driftline
