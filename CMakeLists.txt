@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(driftline VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(driftline VERSION ${version} LANGUAGES CXX)
 
 option(DRIFTLINE_TESTS "Build the unit tests" OFF)
 option(DRIFTLINE_WERROR "Treat compiler warnings as errors" OFF)

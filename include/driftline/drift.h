@@ -28,6 +28,8 @@ struct Drift {
   [[nodiscard]] double relative_l2() const;
   // 1 if both sides are zeros, 0 if only one is.
   [[nodiscard]] double cosine() const;
+  // Of the same angle: the relative error that remains once the best factor is applied.
+  [[nodiscard]] double sine() const;
   // |candidate| / |reference|: 1 if both sides are zeros, infinite if only the reference is.
   [[nodiscard]] double norm_ratio() const;
   // Whether every pair agrees, the non-finite ones too.

@@ -30,11 +30,10 @@ void name_cause(const Measurement& measured, double explained, Fault& fault) {
     fault.summary = "other entries are masked";
     return;
   }
-  // The sine of the angle between the sides is what the best factor leaves unexplained.
-  const double sine = std::sqrt(1 - (drift.cosine() * drift.cosine()));
+  const double sine = drift.sine();
   constexpr std::int64_t kFewestForAPattern = 8;
   if (drift.count < kFewestForAPattern) return;
-  if (sine <= explained && drift.unequal >= kFewestForAPattern) {
+  if (sine <= std::min(explained, measured.error / 4) && drift.unequal >= kFewestForAPattern) {
     const double factor = drift.norm_ratio() * drift.cosine();
     fault.cause = "scale";
     fault.summary = fmt::format("values are {:.5g} times the reference's", factor);

@@ -15,7 +15,7 @@ constexpr double kClearJump = 3;
 constexpr double kNarrowSteps = 4;  // 16-bit types: sums are taken in fp32, then rounded once
 constexpr double kWideSteps = 256;  // fp32 and fp64: long sums round at every term
 // A dump's first computed tensor may come from deep in the model, with all the error before it.
-constexpr double kUnseenDepth = 4;
+constexpr double kUnseenDepth = 3;
 // What fp16 or TF32 arithmetic can leave in a tensor that is stored as fp32.
 constexpr double kHiddenNarrowing = 8e-3;
 // With this much incoming error, a few argmax or top-k results can flip on near ties.
@@ -47,6 +47,13 @@ bool is_output(const Measurement& measured) {
 bool is_input(const Measurement& measured) {
   return measured.pair.basis == Basis::name &&
          (is_input(*measured.pair.reference) || is_input(*measured.pair.candidate));
+}
+
+// Rounding errors scatter. This error follows the reference, and not just at a few huge elements.
+bool is_pure_scale(const Measurement& measured) {
+  const Drift& drift = measured.drift;
+  return drift.disagreeing == 0 && drift.max_abs < drift.error_norm / 3 &&
+         drift.sine() < drift.relative_l2() / 4;
 }
 
 bool within(const Measurement& measured, double limit) {
@@ -82,6 +89,10 @@ class StreamJudge {
     if (!measured.integers) {
       result.rounding = std::max(rounding_of(arithmetic_), rounding_of(measured.precision)) +
                         underflow_of(measured);
+      if (depth_unknown() && !is_input(measured) && !is_pure_scale(measured) &&
+          dtype_bytes(measured.precision) > 1) {
+        result.rounding *= kUnseenDepth;
+      }
       result.explained = (kGrowth * incoming_) + result.rounding;
     }
     const bool all_nan =
@@ -103,6 +114,9 @@ class StreamJudge {
     return result;
   }
 
+  // One exact tensor may be just the embedding; a second shows that the dump is dense.
+  [[nodiscard]] bool depth_unknown() const { return incoming_ == 0 && exact_ < 2; }
+
   // Empty if the difference is clearly a fault.
   [[nodiscard]] std::string_view doubt_about(const Measurement& measured, double explained) const {
     if (measured.fit == Fit::none) return "the two sides differ in size";
@@ -115,11 +129,12 @@ class StreamJudge {
                                                  kMostFlipped * static_cast<double>(drift.count);
       return few && incoming_ > kFlipsTies ? "incoming error may have flipped near ties" : "";
     }
-    const double depth = incoming_ == 0 && exact_ < 2 ? kUnseenDepth : 1;
-    if (measured.error <= kClearJump * depth * explained) {
+    if (is_pure_scale(measured) && dtype_bytes(arithmetic_) == 2) return {};
+    if (measured.error <= kClearJump * explained) {
       return "the jump is too small to tell from amplified rounding";
     }
-    if (!arithmetic_known_ && depth > 1 && measured.error <= kHiddenNarrowing) {
+    if (!arithmetic_known_ && depth_unknown() && !is_pure_scale(measured) &&
+        measured.error <= kHiddenNarrowing) {
       return "fp16 or TF32 arithmetic would explain it; if that is what ran, pass --precision fp16";
     }
     return {};

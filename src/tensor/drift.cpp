@@ -218,6 +218,8 @@ double Drift::cosine() const {
   return std::clamp(static_cast<double>(dot / reference_norm / candidate_norm), -1.0, 1.0);
 }
 
+double Drift::sine() const { return std::sqrt(1 - (cosine() * cosine())); }
+
 Drift measure_drift_with(const DriftKernel& kernel, const Tensor& reference,
                          const Tensor& candidate, double fill, int threads) {
   if (reference.shape != candidate.shape) {

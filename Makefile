@@ -1,0 +1,75 @@
+# One command for each chore. Everything lands in .venv/ and build/. See docs/building.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+PRESET ?= release
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BUILD := build/$(PRESET)
+TOOLS := PATH="$(abspath $(VENV))/bin:$$PATH"
+PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
+CXX_FILES = $(shell find include src tests bench -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test lint format wheel bench test-neon clean
+.NOTPARALLEL:
+
+build: $(BUILD)/build.ninja
+	$(TOOLS) cmake --build $(BUILD) -j $(JOBS) --target driftline
+
+demo: build $(VENV)/.run
+	DRIFTLINE_BINARY="$(CURDIR)/$(BUILD)/driftline" $(VENV)/bin/driftline demo
+
+test: $(BUILD)/build.ninja $(VENV)/.run $(VENV)/.test
+	$(TOOLS) cmake --build $(BUILD) -j $(JOBS)
+	$(BUILD)/driftline_tests
+	DRIFTLINE_BINARY="$(CURDIR)/$(BUILD)/driftline" $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: build/lint/build.ninja $(VENV)/.run $(VENV)/.lint
+	$(TOOLS) ruff format --check .
+	$(TOOLS) ruff check .
+	@$(TOOLS) clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/python -m mypy
+	$(TOOLS) cmake --preset lint >/dev/null
+	@echo clang-tidy
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+	  $(TOOLS) xargs -P $(JOBS) -n 1 clang-tidy -p build/lint --quiet
+
+format: $(VENV)/.lint
+	$(TOOLS) ruff format .
+	@$(TOOLS) clang-format -i $(CXX_FILES)
+
+wheel: $(VENV)/.created
+	$(PIP) wheel --no-deps --wheel-dir dist .
+
+bench: build $(VENV)/.run $(VENV)/.test
+	$(VENV)/bin/python bench/compare_speed.py --driftline $(VENV)/bin/driftline
+
+# The NEON kernel's tests on another architecture. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
+test-neon: $(BUILD)/build.ninja
+	aarch64-linux-gnu-g++ -std=c++20 -O1 -static -pthread -Iinclude -Isrc -Ibuild/deps/include \
+	  src/tensor/*.cpp $(addprefix src/support/,cleanup.cpp files.cpp fmt.cpp parallel.cpp) \
+	  tests/unit/main.cpp tests/unit/drift_test.cpp -o build/neon_tests
+	qemu-aarch64 build/neon_tests
+
+clean:
+	rm -rf build dist .venv
+
+build/%/build.ninja: | $(VENV)/.build
+	$(TOOLS) cmake --preset $* -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(CMAKE_ARGS)
+
+$(VENV)/.created:
+	$(PYTHON) scripts/make_env.py create $(VENV) build/release/driftline
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.created
+	$(PYTHON) scripts/make_env.py torch $(VENV)
+	touch $@
+
+$(VENV)/.run: $(VENV)/.torch
+
+# Tools are installed even if a borrowed environment has them, so that they land in bin/.
+$(VENV)/.build $(VENV)/.lint: PIP_FLAGS := --ignore-installed
+
+$(addprefix $(VENV)/.,build run test lint): $(VENV)/.%: requirements/%.txt $(VENV)/.created
+	$(PIP) install --quiet $(PIP_FLAGS) -r $<
+	touch $@

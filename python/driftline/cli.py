@@ -1,0 +1,34 @@
+"""The `driftline` command: hands over to the native binary and lends it this interpreter.
+
+Every command pays for what this module imports, so it imports next to nothing.
+"""
+
+import os
+import sys
+
+
+def binary_path() -> str:
+    """Return the native binary: DRIFTLINE_BINARY if that is set, else the one in this package."""
+    packaged = os.path.join(os.path.dirname(__file__), "bin", "driftline")
+    return os.environ.get("DRIFTLINE_BINARY") or packaged
+
+
+def main() -> None:
+    """Replace this process with the binary, so that signals and the exit code are its own."""
+    binary = binary_path()
+    os.environ["DRIFTLINE_PYTHON"] = sys.executable
+    try:
+        os.execv(binary, [binary, *sys.argv[1:]])
+    except OSError as error:
+        print(
+            "error: cannot start driftline's native binary\n"
+            f"  --> {binary}\n"
+            f"  note: {error.strerror}\n"
+            "  help: install driftline again, or set DRIFTLINE_BINARY to a built one",
+            file=sys.stderr,
+        )
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

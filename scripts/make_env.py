@@ -1,0 +1,70 @@
+"""Creates the virtual environment that the Makefile works in. Needs only the standard library.
+
+python3 scripts/make_env.py create VENV BINARY    # with a `driftline` command for this checkout
+python3 scripts/make_env.py torch VENV            # adds PyTorch unless it can be imported
+"""
+
+import importlib.util
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# The first that pip can find. The plain version is a CPU build only on some platforms.
+TORCH_CHOICES = ("torch==2.13.0+cpu", "torch==2.13.0", "torch")
+
+
+def succeeds(*command: str | Path, quiet: bool = False) -> bool:
+    return subprocess.run(command, capture_output=quiet, check=False).returncode == 0
+
+
+def create_with_pip(venv: Path) -> None:
+    if importlib.util.find_spec("ensurepip") and succeeds(sys.executable, "-m", "venv", venv):
+        return
+    # Debian leaves ensurepip out of its Python, but an outer pip can do the same job.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    if not succeeds(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "pip"):
+        sys.exit("error: this Python has no pip; install it, or run make with PYTHON=another")
+
+
+def create(venv: Path, binary: Path) -> None:
+    create_with_pip(venv)
+    search_path = [ROOT / "python"]
+    # Borrows the whole folder of an installed PyTorch, with the packages that were chosen for it.
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.origin:
+        search_path.append(Path(torch.origin).parent.parent)
+    site = venv / f"lib/python{sysconfig.get_python_version()}/site-packages"
+    (site / "driftline-checkout.pth").write_text("".join(f"{path}\n" for path in search_path))
+    launcher = venv / "bin/driftline"
+    launcher.write_text(
+        "#!/bin/sh\n"
+        f'[ -n "$DRIFTLINE_BINARY" ] || export DRIFTLINE_BINARY={shlex.quote(str(binary))}\n'
+        f'exec {shlex.quote(str(venv / "bin/python"))} -m driftline.cli "$@"\n'
+    )
+    launcher.chmod(0o755)
+
+
+def add_torch(venv: Path) -> None:
+    python = venv / "bin/python"
+    if succeeds(python, "-c", "import torch", quiet=True):
+        return
+    for choice in TORCH_CHOICES:
+        print(f"trying {choice}", flush=True)
+        cpu_build = choice.endswith("+cpu")  # absent from most indexes, which is no error
+        if succeeds(python, "-m", "pip", "install", "--quiet", choice, quiet=cpu_build):
+            return
+    sys.exit("error: cannot install PyTorch; install it yourself, then `make clean` and try again")
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("error: driftline needs Python 3.10 or newer; run make with PYTHON=another")
+    actions = {"create": create, "torch": add_torch}
+    actions[sys.argv[1]](*(Path(argument).absolute() for argument in sys.argv[2:]))
+
+
+if __name__ == "__main__":
+    main()
