@@ -61,6 +61,8 @@ if(DRIFTLINE_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cpp)
   add_executable(driftline_tests ${test_sources})
   target_link_libraries(driftline_tests PRIVATE driftline_core doctest::doctest)
+  target_compile_definitions(driftline_tests PRIVATE
+    DRIFTLINE_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
   target_compile_options(driftline_tests PRIVATE -O0)
   target_precompile_headers(driftline_tests PRIVATE
     <algorithm> <filesystem> <functional> <map> <random> <string> <vector> <doctest/doctest.h>)

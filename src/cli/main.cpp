@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.h"
+#include "formats/open.h"
 #include "report/json_report.h"
 #include "report/terminal.h"
 #include "support/cleanup.h"
@@ -77,8 +78,7 @@ void require_json_writable(const fs::path& json, const Command& command) {
   std::vector<fs::path> inputs = command.inputs ? command.inputs() : std::vector<fs::path>();
   std::error_code ignored;
   for (std::size_t i = 0, given = inputs.size(); i < given; ++i) {
-    if (!fs::is_directory(inputs[i], ignored)) continue;
-    for (const fs::directory_entry& entry : fs::directory_iterator(inputs[i], ignored)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(run_path(inputs[i]), ignored)) {
       if (!is_json_report(entry.path())) inputs.push_back(entry.path());
     }
   }
@@ -103,7 +103,6 @@ int report_failure(const Error& error, const std::string& json) {
 }
 
 int run_command(const Command& command, CommonOptions options) {
-  if (options.json == "-") options.json = "/dev/stdout";
   std::string json;  // stays empty until the path is known to be safe
   try {
     if (!options.json.empty()) require_json_writable(options.json, command);
@@ -126,6 +125,14 @@ int run_command(const Command& command, CommonOptions options) {
                               .help("this is a bug in driftline; please report it"),
                           json);
   }
+}
+
+// Empty if there is none. Works even when parsing stopped at another argument.
+std::string json_argument(const CLI::App& app) {
+  if (app.get_subcommands().empty()) return {};
+  const CLI::results_t& given = app.get_subcommands().front()->get_option("--json")->results();
+  if (given.empty()) return {};
+  return given.back() == "-" ? "/dev/stdout" : given.back();
 }
 
 Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
@@ -156,10 +163,11 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     // The inputs are unknown here, so only an earlier report may be replaced.
     std::error_code ignored;
-    const bool safe = !fs::exists(options.json, ignored) || is_json_report(options.json);
-    const std::string json = options.json == "-" ? "/dev/stdout" : options.json;
+    const std::string json = json_argument(app);
+    const bool safe = json == "/dev/stdout" || !fs::exists(json, ignored) || is_json_report(json);
     return report_failure(usage_error(app, error), safe ? json : "");
   }
+  options.json = json_argument(app);
   clean_up_on_signals();
   enable_progress();
   const std::string& chosen = app.get_subcommands().front()->get_name();

@@ -15,6 +15,8 @@ namespace {
 
 // A faithful but coarse run can drift this far, and then resembles a faulty one.
 constexpr double kMoreThanHalfWrong = 0.5;
+constexpr double kFarApart = 0.1;
+constexpr double kLeastRelatedCosine = 0.9;
 
 // What the streams showed, beyond the faults in the report.
 struct Findings {
@@ -27,22 +29,15 @@ struct Findings {
   double largest_explained = 0;
 };
 
-// Whether no computed tensor even correlates, as with another prompt or checkpoint.
+// Whether the runs have little in common from their first tensor on, as with another prompt or
+// checkpoint.
 bool is_unrelated(std::span<const Measurement> stream) {
-  int seen = 0;
-  for (const Measurement& measured : stream) {
-    if (measured.fit == Fit::none || measured.integers) continue;
-    const Drift& drift = measured.drift;
-    if (drift.disagreeing > 0 || drift.candidate_norm == 0 || std::abs(drift.cosine()) > 0.9) {
-      return false;
-    }
-    ++seen;
-  }
-  return seen > 1;
-}
-
-bool shares_inputs(std::span<const Measurement> stream) {
-  return is_input(*stream.front().pair.reference);
+  const Drift& first = stream.front().drift;
+  const auto far_apart = std::ranges::count_if(
+      stream, [](const Measurement& measured) { return measured.error > kFarApart; });
+  return !stream.front().integers && first.disagreeing == 0 && first.candidate_norm > 0 &&
+         std::abs(first.cosine()) < kLeastRelatedCosine && 2 * far_apart > std::ssize(stream) &&
+         stream.size() > 1;
 }
 
 void note_pair(const Measurement& measured, const Judgement& judgement, Report& report,
@@ -96,9 +91,9 @@ void judge(std::span<const Measurement> stream, const CompareOptions& options,
     if (judgements[i].rounding > 0) findings.precisions.insert(precision_name(arithmetic));
     if (judgements[i].status == Status::agrees) last_agreeing = &stream[i];
     if (judgements[i].status != Status::fault) continue;
-    if (!shares_inputs(stream) && is_unrelated(stream)) {
+    if (i == 0 && is_unrelated(stream)) {
       findings.incomparable.emplace_back(
-          "no tensor resembles its counterpart; the runs may have other inputs or weights");
+          "the runs differ grossly from the first tensor on; check that inputs and weights match");
     } else {
       report.faults.push_back(describe_jump(stream[i], judgements[i], last_agreeing, arithmetic));
     }

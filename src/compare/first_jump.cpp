@@ -58,7 +58,8 @@ bool is_pure_scale(const Measurement& measured) {
 
 bool within(const Measurement& measured, double limit) {
   return measured.fit != Fit::none &&
-         (measured.integers ? measured.drift.exact() : measured.error <= limit);
+         (measured.integers || measured.drift.reference_norm == 0 ? measured.drift.exact()
+                                                                  : measured.error <= limit);
 }
 
 class StreamJudge {
@@ -129,13 +130,16 @@ class StreamJudge {
                                                  kMostFlipped * static_cast<double>(drift.count);
       return few && incoming_ > kFlipsTies ? "incoming error may have flipped near ties" : "";
     }
-    if (is_pure_scale(measured) && dtype_bytes(arithmetic_) == 2) return {};
-    if (measured.error <= kClearJump * explained) {
-      return "the jump is too small to tell from amplified rounding";
+    if (drift.reference_norm == 0 && measured.error <= kClearJump * explained) {
+      return "the reference is all zeros, so nothing says how small a difference is rounding";
     }
+    if (is_pure_scale(measured) && dtype_bytes(arithmetic_) == 2) return {};
     if (!arithmetic_known_ && depth_unknown() && !is_pure_scale(measured) &&
         measured.error <= kHiddenNarrowing) {
       return "fp16 or TF32 arithmetic would explain it; if that is what ran, pass --precision fp16";
+    }
+    if (measured.error <= kClearJump * explained) {
+      return "the jump is too small to tell from amplified rounding";
     }
     return {};
   }

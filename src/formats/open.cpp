@@ -86,10 +86,13 @@ Error unreadable_entries(const Trace& trace) {
 
 }  // namespace
 
-Trace open_trace(const fs::path& path) {
+fs::path run_path(const fs::path& path) {
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const bool manifest = path.filename() == kManifestName && is_trace_folder(folder);
-  Trace trace = read_any(manifest ? folder : path);
+  return path.filename() == kManifestName && is_trace_folder(folder) ? folder : path;
+}
+
+Trace open_trace(const fs::path& path) {
+  Trace trace = read_any(run_path(path));
   trace.path = path;
   if (trace.records.empty() && !trace.skipped.empty()) throw unreadable_entries(trace);
   return trace;
