@@ -38,7 +38,9 @@ target_precompile_headers(driftline_core PRIVATE
 
 add_executable(driftline ${cli_sources})
 target_link_libraries(driftline PRIVATE driftline_core)
-target_precompile_headers(driftline REUSE_FROM driftline_core)
+if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+  target_precompile_headers(driftline REUSE_FROM driftline_core)
+endif()
 # Parsing arguments takes no time to run, and three times as long to compile when optimised.
 set_source_files_properties(src/cli/main.cpp PROPERTIES
   COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)

@@ -55,7 +55,8 @@ clean:
 	rm -rf build dist .venv
 
 build/%/build.ninja: | $(VENV)/.build
-	$(TOOLS) cmake --preset $* -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(CMAKE_ARGS)
+	$(TOOLS) cmake --preset $* --no-warn-unused-cli \
+	  -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(CMAKE_ARGS)
 
 $(VENV)/.created:
 	$(PYTHON) scripts/make_env.py create $(VENV) build/release/driftline

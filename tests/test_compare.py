@@ -164,6 +164,25 @@ def test_a_folded_module_is_not_blamed(compare):
     assert only_fault(result)["modules"] == ["head"]
 
 
+def test_a_side_output_does_not_vouch_for_its_module(compare):
+    def run(prefix, factor):
+        outputs = [("attn.o", VALUES * factor), ("attn", VALUES * factor), ("attn", VALUES[0])]
+        return [
+            {"name": f"{prefix}{i}", "module": module, "tensor": tensor}
+            for i, (module, tensor) in enumerate(outputs)
+        ]
+
+    assert only_fault(compare(run("a", 1), run("b", 1.1)))["modules"] == ["attn.o"]
+
+
+def test_blame_goes_where_values_stop_matching(compare):
+    x, y, z, noise = np.split(VALUES, 4)
+    result = compare(
+        {"x": x, "y": y, "z": z}, {"t0": x, "t1": noise, "t2": x[0], "t3": z + noise / 10}
+    )
+    assert only_fault(result)["modules"] == ["y"]
+
+
 def test_streams_steps_and_ranks_stay_apart(compare):
     def run(factor):
         places = [(s, t, r) for s in ("target", "draft") for t in (0, 1, 2) for r in (0, 1)]

@@ -179,6 +179,13 @@ void add_notes(const Findings& findings, bool ordered, bool declared, Comparison
   if (!nonfinite.empty()) {
     report.warnings.push_back("both runs hold NaN or infinity in " + listed(nonfinite, 2));
   }
+  const auto bridged =
+      std::ranges::count(comparison.judgements, Status::bridged, &Judgement::status);
+  if (bridged > 0 && report.verdict == Verdict::pass) {
+    report.warnings.push_back(fmt::format(
+        "the runs differ in {} inside spans whose ends agree; --all marks each as bridged",
+        counted(bridged, "tensor")));
+  }
   if (!findings.incomparable.empty()) return;
   if (!ordered && report.verdict != Verdict::pass && comparison.measurements.size() > 1) {
     report.notes.emplace_back("neither dump keeps execution order; it was guessed from the names");

@@ -45,6 +45,17 @@ void name_cause(const Measurement& measured, double explained, Fault& fault) {
   }
 }
 
+// A gross fault leaves nothing to pair by value, so the first pair that differs lies downstream of
+// it. Returns the reference tensor where matching stopped, or null if the pair itself is the
+// likelier place: it was paired by more than value, or is merely scaled.
+const Record* unmatched_origin(const Measurement& measured, const Measurement* last_agreeing) {
+  const bool own_signature = measured.drift.sine() < measured.error / 4;
+  const bool adjacent = last_agreeing != nullptr && last_agreeing + 1 == &measured;
+  return measured.pair.basis == Basis::value && adjacent && !own_signature
+             ? measured.pair.first_unpaired
+             : nullptr;
+}
+
 }  // namespace
 
 std::string precision_name(DType dtype) {
@@ -82,7 +93,7 @@ Fault describe_jump(const Measurement& measured, const Judgement& judgement,
   if (!reference.stream.empty()) fault.stream = reference.stream;
   if (reference.rank != 0) fault.parameters.push_back({"rank", {1.0 * reference.rank}});
   fault.arithmetic =
-      (judgement.incoming > 0 ? "incoming error and " : "") + precision_name(arithmetic);
+      (judgement.incoming > 0 ? "incoming error plus " : "") + precision_name(arithmetic);
   fault.summary = describe_difference(measured);
   if (!measured.integers && std::isfinite(measured.error)) {
     fault.summary = fmt::format("error jumps from {} to {}", scientific(judgement.incoming),
@@ -93,8 +104,16 @@ Fault describe_jump(const Measurement& measured, const Judgement& judgement,
   fault.evidence = last_agreeing == nullptr ? "at or before this tensor, the first one compared"
                                             : fmt::format("after {}, the last to agree",
                                                           label_of(*last_agreeing->pair.reference));
+  if (const Record* unpaired = unmatched_origin(measured, last_agreeing)) {
+    fault.modules = {unpaired->module.empty() ? unpaired->name : unpaired->module};
+    fault.operation = unpaired->operation;
+    fault.summary = "values stop matching";
+    fault.evidence = fmt::format("from {}, which nothing resembles, to {}, which differs",
+                                 label_of(*unpaired), label_of(reference));
+  } else {
+    name_cause(measured, judgement.explained, fault);
+  }
   if (reference.rank != 0) fault.evidence += fmt::format("; on rank {}", reference.rank);
-  name_cause(measured, judgement.explained, fault);
   return fault;
 }
 

@@ -13,7 +13,8 @@ std::string precision_name(DType dtype);
 // How the pair differs, in a few words: "3 of 128 integers differ".
 std::string describe_difference(const Measurement& measured);
 
-// `last_agreeing` may be null. Nothing is rerun, so the cause is never proven.
+// `last_agreeing` is null or earlier in the same array. Nothing is rerun, so the cause is never
+// proven.
 Fault describe_jump(const Measurement& measured, const Judgement& judgement,
                     const Measurement* last_agreeing, DType arithmetic);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
 #include "compare/order.h"
 
@@ -106,7 +107,13 @@ class StreamJudge {
     result.doubt = all_nan && measured.drift.exact() ? "it holds no finite value on either side"
                                                      : doubt_about(measured, result.explained);
     result.status = result.doubt.empty() ? Status::fault : Status::doubtful;
-    if (!all_nan && is_bridged(index, result)) result.status = Status::bridged;
+    if (!all_nan && is_bridged(index, result)) {
+      // In 16 bits, the ends of a span can agree with a real fault inside.
+      const bool coarse = result.status == Status::fault && dtype_bytes(arithmetic_) == 2 &&
+                          measured.pair.basis == Basis::module && measured.fit == Fit::same_shape;
+      result.status = coarse ? Status::doubtful : Status::bridged;
+      if (coarse) result.doubt = "later tensors agree, but too coarsely to rule out a fault here";
+    }
     if (result.status == Status::fault && measured.pair.basis == Basis::value &&
         goes_on_agreeing(index, result.explained)) {
       result.status = Status::doubtful;
@@ -157,15 +164,17 @@ class StreamJudge {
     const auto agrees = [&](const Measurement* other) { return within(*other, limit); };
     if (!outputs_.empty() && std::ranges::all_of(outputs_, agrees)) return true;
     if (measured.pair.basis == Basis::name) return outputs_.empty() && agrees(&stream_.back());
+    // Every output of an enclosing module must agree: attention weights do not vouch for values.
     const Record& record = *measured.pair.reference;
+    std::map<std::string_view, bool> enclosing;
     for (const Measurement& later : after(index, kLookAhead)) {
       const Record& outer = *later.pair.reference;
       if (outer.step == record.step && outer.rank == record.rank && outer.module != record.module &&
           is_within(record.module, outer.module)) {
-        if (agrees(&later)) return true;
+        enclosing.try_emplace(outer.module, true).first->second &= agrees(&later);
       }
     }
-    return false;
+    return std::ranges::any_of(enclosing, [](const auto& entry) { return entry.second; });
   }
 
   // More tensors than run side by side, as keys and values do beside a wrong query.

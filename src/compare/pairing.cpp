@@ -65,7 +65,8 @@ void collect(const Pass& pass, bool by_candidate, std::vector<PlacedPair>& place
     if (const std::optional<Match>& match = pass.matches[i]) {
       used[match->index] = true;
       const Record* candidate = pass.candidate[match->index];
-      placed.push_back({by_candidate ? match->index : i, {reference, candidate, match->basis}});
+      placed.push_back(
+          {by_candidate ? match->index : i, {reference, candidate, match->basis, trailing}});
       ends_paired |= reference->role == Role::output || candidate->role == Role::output;
       trailing = nullptr;
     } else {

@@ -19,6 +19,8 @@ struct Pair {
   const Record* reference = nullptr;
   const Record* candidate = nullptr;
   Basis basis = Basis::name;
+  // The first of the reference tensors just before this one that have no pair; null if none.
+  const Record* first_unpaired = nullptr;
 };
 
 // Points into both traces.

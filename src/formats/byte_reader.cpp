@@ -14,7 +14,11 @@ ByteReader::ByteReader(std::string_view bytes, std::shared_ptr<const void> owner
 
 ByteReader ByteReader::open(const std::filesystem::path& path) {
   const std::shared_ptr<const MappedFile> file = map_file(path);
-  return {file->text(), file, path};
+  // A process gets about 65,000 mappings, and a dump may hold more small files than that.
+  constexpr std::size_t kLargestCopied = 16 << 10;
+  if (file->text().size() > kLargestCopied) return {file->text(), file, path};
+  const auto copy = std::make_shared<const std::string>(file->text());
+  return {*copy, copy, path};
 }
 
 void ByteReader::seek(std::uint64_t offset, std::string_view what) {

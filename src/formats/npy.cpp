@@ -156,10 +156,10 @@ void add_npy_array(ByteReader file, Record record, Trace& trace) {
   trace.records.push_back(std::move(record));
 }
 
-Trace read_npy(ByteReader file) {
+Trace read_npy(const ByteReader& file) {
   Trace trace;
   Record record{.name = std::filesystem::path(file.origin()).stem(), .origin = file.origin()};
-  add_npy_array(std::move(file), std::move(record), trace);
+  add_npy_array(file, std::move(record), trace);
   return trace;
 }
 

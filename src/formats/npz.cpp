@@ -9,7 +9,7 @@ namespace driftline {
 
 bool is_npz(const ByteReader& file) { return is_zip(file); }
 
-Trace read_npz(ByteReader file) {
+Trace read_npz(const ByteReader& file) {
   constexpr std::string_view kSuffix = ".npy";
   Trace trace;
   for (auto& [name, content] : read_zip(file)) {

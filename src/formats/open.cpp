@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 struct FileFormat {
   const char* name;
   bool (*matches)(const ByteReader&);
-  Trace (*read)(ByteReader);
+  Trace (*read)(const ByteReader&);
 };
 
 struct FolderFormat {

@@ -172,6 +172,6 @@ bool is_polygraphy(const ByteReader& file) {
   return (first == '{' && has("\"lst\"")) || (first == '[' && has("\"array\""));
 }
 
-Trace read_polygraphy(ByteReader file) { return Parser(file).parse(); }
+Trace read_polygraphy(const ByteReader& file) { return Parser(file).parse(); }
 
 }  // namespace driftline

@@ -9,18 +9,18 @@
 namespace driftline {
 
 bool is_safetensors(const ByteReader& file);
-Trace read_safetensors(ByteReader file);
+Trace read_safetensors(const ByteReader& file);
 
 bool is_npy(const ByteReader& file);
-Trace read_npy(ByteReader file);
+Trace read_npy(const ByteReader& file);
 // Adds the array in `file` to the trace as `record`, or notes in `skipped` why it is no tensor.
 void add_npy_array(ByteReader file, Record record, Trace& trace);
 
 bool is_npz(const ByteReader& file);
-Trace read_npz(ByteReader file);
+Trace read_npz(const ByteReader& file);
 
 bool is_polygraphy(const ByteReader& file);
-Trace read_polygraphy(ByteReader file);
+Trace read_polygraphy(const ByteReader& file);
 
 // Our own format: a folder with a manifest.
 bool is_trace_folder(const std::filesystem::path& folder);

@@ -120,10 +120,11 @@ bool is_safetensors(const ByteReader& file) {
          bytes[8] == '{';
 }
 
-Trace read_safetensors(ByteReader file) {
+Trace read_safetensors(const ByteReader& file) {
   Trace trace;
-  std::vector<Entry> entries = read_header(file, trace.metadata);
-  ByteReader data = file.part(file.rest().size(), "the data");
+  ByteReader cursor = file;
+  std::vector<Entry> entries = read_header(cursor, trace.metadata);
+  ByteReader data = cursor.part(cursor.rest().size(), "the data");
   trace.records.reserve(entries.size());
   for (Entry& entry : entries) {
     const std::string what = "tensor " + quote(entry.name);

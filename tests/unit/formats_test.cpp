@@ -70,7 +70,7 @@ Tensor counting(DType dtype, const Shape& shape) {
 }
 
 TEST_CASE("damaged files are refused or read safely") {
-  const auto readers = std::to_array<std::pair<const char*, Trace (*)(ByteReader)>>(
+  const auto readers = std::to_array<std::pair<const char*, Trace (*)(const ByteReader&)>>(
       {{"version1.trace/tensors-00000.safetensors", read_safetensors},
        {"big_endian.npy", read_npy},
        {"stored.npz", read_npz},
