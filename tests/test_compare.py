@@ -265,6 +265,16 @@ def test_padded_positions_do_not_count(compare):
         assert compare({"attention_mask": mask, "y": hidden}, candidate).returncode == code
 
 
+@pytest.mark.parametrize(("finish", "code"), [(np.tanh, 3), (np.negative, 1)])
+def test_an_overflow_is_a_fault_unless_it_is_absorbed(compare, finish, code):
+    def run(x):
+        with np.errstate(over="ignore"):
+            return {"x": x, "cube": x**3, "half": x**3 / 2, "y": finish(x**3 / 2)}
+
+    x = changed(VALUES, (0, 0), 45)
+    assert compare(run(x), run(x.astype(np.float16))).returncode == code
+
+
 def test_a_flipped_near_tie_is_a_doubt(compare):
     ids = VALUES.argmax(-1)
     candidate = {"logits": VALUES.astype(np.float16), "ids": changed(ids, 0, ids[0] + 1)}

@@ -147,6 +147,13 @@ def test_bad_manifests(driftline, tmp_path, old, new, message):
     assert message in result.stderr
 
 
+def test_an_emptied_manifest_is_damage(driftline, tmp_path):
+    (shutil.copytree(DATA / "version1.trace", tmp_path / "run") / "manifest.json").write_text("")
+    result = driftline("inspect", tmp_path / "run")
+    assert result.returncode == 2
+    assert "JSON is truncated" in result.stderr
+
+
 BAD_FILES = {
     "is empty": b"",
     "no known tensor format": b"1.0, 2.0, 3.0\n",

@@ -44,4 +44,8 @@ struct Trace {
   std::vector<std::string> skipped;  // "name (why)" for each entry that gave no record
 };
 
+// Whether each stream, step and rank is in order of name, which then says nothing of the run.
+// False if none has two records.
+bool is_sorted_by_name(const std::vector<Record>& records);
+
 }  // namespace driftline

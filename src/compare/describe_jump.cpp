@@ -113,6 +113,9 @@ Fault describe_jump(const Measurement& measured, const Judgement& judgement,
   } else {
     name_cause(measured, judgement.explained, fault);
   }
+  if (measured.pair.basis == Basis::value && fault.cause == "unknown") {
+    fault.evidence += "; paired by value, so an earlier unmatched tensor may hold it";
+  }
   if (reference.rank != 0) fault.evidence += fmt::format("; on rank {}", reference.rank);
   return fault;
 }

@@ -114,6 +114,10 @@ class StreamJudge {
       result.status = coarse ? Status::doubtful : Status::bridged;
       if (coarse) result.doubt = "later tensors agree, but too coarsely to rule out a fault here";
     }
+    if (result.status == Status::fault && is_absorbed_overflow(index, result.explained)) {
+      result.status = Status::doubtful;
+      result.doubt = "it overflows fp16, but what follows agrees on these inputs";
+    }
     if (result.status == Status::fault && measured.pair.basis == Basis::value &&
         goes_on_agreeing(index, result.explained)) {
       result.status = Status::doubtful;
@@ -177,6 +181,19 @@ class StreamJudge {
     return std::ranges::any_of(enclosing, [](const auto& entry) { return entry.second; });
   }
 
+  // GELU's cube can pass the range of fp16 harmlessly: tanh turns the infinity into 1.
+  [[nodiscard]] bool is_absorbed_overflow(std::size_t index, double explained) const {
+    constexpr std::size_t kConsumers = 16;
+    const auto finite_part_agrees = [&](const Measurement& measured) {
+      return measured.drift.relative_l2() <= kClearJump * explained;
+    };
+    const Measurement& measured = stream_[index];
+    return arithmetic_ == DType::f16 && measured.drift.disagreeing > 0 &&
+           (measured.too_large || overflowed_) && !is_output(measured) &&
+           stream_.back().drift.disagreeing == 0 && finite_part_agrees(measured) &&
+           std::ranges::all_of(after(index, kConsumers), finite_part_agrees);
+  }
+
   // More tensors than run side by side, as keys and values do beside a wrong query.
   [[nodiscard]] bool goes_on_agreeing(std::size_t index, double limit) const {
     constexpr std::size_t kSiblings = 6;
@@ -191,6 +208,7 @@ class StreamJudge {
   }
 
   void take_in(const Measurement& measured, Status status) {
+    overflowed_ |= measured.too_large;
     if (measured.fit == Fit::none || measured.integers || !std::isfinite(measured.error)) return;
     // Values too small for their type lose much of themselves, and pass on next to nothing.
     if (status == Status::agrees && underflow_of(measured) > rounding_step(measured.precision)) {
@@ -205,6 +223,7 @@ class StreamJudge {
   bool arithmetic_known_;
   std::vector<const Measurement*> outputs_;
   double incoming_ = 0;
+  bool overflowed_ = false;
   std::int64_t exact_ = 0;  // computed float tensors that agreed bit for bit
 };
 

@@ -18,6 +18,7 @@ namespace driftline {
 namespace {
 
 constexpr double kPeakShare = 0.125;
+constexpr double kLargestF16 = 65504;
 constexpr std::size_t kMostPermutedAxes = 5;
 // Pairs from this size up get every thread in turn; smaller ones get one thread each.
 constexpr std::int64_t kLargeElements = std::int64_t{1} << 22;
@@ -90,8 +91,15 @@ Drift measure_parts(const std::vector<Tensor>& reference, const std::vector<Tens
 // Whether the reference side reaches down to a fill that masks use, and nowhere near as far up.
 bool may_hold_fill(const Drift& drift) {
   const double low = drift.reference_min;
-  const bool usual = std::abs(low + 1e4) < 500 || low < -6e4;
+  const bool usual = std::abs(low + 1e4) < 500 || std::abs(low + kLargestF16) < 500 || low < -9e5;
   return drift.nonfinite > 0 || (usual && drift.reference_max < -low / 8);
+}
+
+// `pair` spares most tensors the passes over each side alone.
+bool both_hold_fill(const Drift& pair, const Tensor& reference, const Tensor& candidate,
+                    int threads) {
+  return may_hold_fill(pair) && may_hold_fill(measure_drift(reference, reference, threads)) &&
+         may_hold_fill(measure_drift(candidate, candidate, threads));
 }
 
 Shape without_ones(Shape shape) {
@@ -141,11 +149,14 @@ Measurement measure(const Pair& pair, const Padding* padding, int threads) {
   const std::vector<Tensor> references = real_tokens(reference, padding);
   const std::vector<Tensor> candidates = real_tokens(candidate, padding);
   result.drift = measure_parts(references, candidates, kNoFill, threads);
-  result.masked = !result.integers && may_hold_fill(result.drift) &&
-                  may_hold_fill(measure_drift(candidate, candidate, threads));
+  result.masked = !result.integers && both_hold_fill(result.drift, reference, candidate, threads);
   if (result.masked) result.drift = measure_parts(references, candidates, kMaskFill, threads);
   result.error = error_of(result.drift);
   if (result.integers) return result;
+  if (result.drift.disagreeing > 0) {
+    const Drift whole = measure_drift(reference, reference, threads);
+    result.too_large = std::max(whole.reference_max, -whole.reference_min) > kLargestF16;
+  }
   // Equal tensors say nothing by their values: an fp32 run's embeddings may be bf16 weights.
   result.precision = result.drift.unequal == 0
                          ? coarser(reference.dtype, candidate.dtype)

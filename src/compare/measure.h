@@ -19,8 +19,9 @@ struct Measurement {
   Pair pair;
   Fit fit = Fit::none;
   Drift drift;
-  bool masked = false;    // entries that both sides mask were left out
-  bool integers = false;  // a side is not floating point, so the pair must agree exactly
+  bool masked = false;     // entries that both sides mask were left out
+  bool too_large = false;  // infinities disagree, and the reference exceeds the range of fp16
+  bool integers = false;   // a side is not floating point, so the pair must agree exactly
   // Relative L2, or a share of the largest error over the largest value if that is more, so that a
   // few bad elements are not averaged away. Infinite if NaNs or infinities disagree.
   double error = 0;

@@ -1,7 +1,4 @@
-// An npz file is a zip archive of npy files, in the order that they were saved. If that is the
-// order of their names, it says nothing about the run.
-#include <algorithm>
-
+// An npz file is a zip archive of npy files, in the order that they were saved.
 #include "formats/readers.h"
 #include "formats/zip.h"
 
@@ -26,8 +23,7 @@ Trace read_npz(const ByteReader& file) {
     }
     add_npy_array(std::move(content), {.name = name, .origin = file.origin()}, trace);
   }
-  trace.ordered =
-      trace.records.size() < 2 || !std::ranges::is_sorted(trace.records, {}, &Record::name);
+  trace.ordered = !is_sorted_by_name(trace.records);
   return trace;
 }
 

@@ -81,6 +81,7 @@ class Parser {
       ByteReader array = decoded.part(size, record.name).renamed(origin_ + ", " + record.name);
       add_npy_array(unzipped(std::move(array)), std::move(record), trace_);
     }
+    trace_.ordered = !is_sorted_by_name(trace_.records);
     return std::move(trace_);
   }
 

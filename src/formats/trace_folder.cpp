@@ -111,8 +111,12 @@ void require_known_version(const ByteReader& manifest) {
 
 bool is_trace_folder(const fs::path& folder) {
   std::error_code ignored;
-  return fs::is_regular_file(folder / kManifestName, ignored) &&
-         ByteReader::open(folder / kManifestName).rest().find(kTraceFormat) != std::string::npos;
+  if (!fs::is_regular_file(folder / kManifestName, ignored)) return false;
+  const ByteReader manifest = ByteReader::open(folder / kManifestName);
+  // A manifest that lost its content is a damaged trace, not a folder of plain files.
+  return manifest.rest().find(kTraceFormat) != std::string::npos ||
+         (manifest.rest().find('}') == std::string::npos &&
+          fs::exists(folder / kFirstTensorFile, ignored));
 }
 
 Trace read_trace_folder(const fs::path& folder) {

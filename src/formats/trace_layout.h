@@ -5,6 +5,7 @@
 namespace driftline {
 
 inline constexpr std::string_view kManifestName = "manifest.json";
+inline constexpr std::string_view kFirstTensorFile = "tensors-00000.safetensors";
 inline constexpr std::string_view kTraceFormat = "driftline-trace";
 // Rises only when an older reader would misread a trace; new keys leave it alone.
 inline constexpr int kTraceVersion = 1;
