@@ -6,7 +6,7 @@ PRESET ?= release
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BUILD := build/$(PRESET)
-TOOLS := PATH="$(abspath $(VENV))/bin:$$PATH"
+TOOLS := VIRTUAL_ENV="$(abspath $(VENV))" PATH="$(abspath $(VENV))/bin:$$PATH"
 PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
 CXX_FILES = $(shell find include src tests bench -name '*.cpp' -o -name '*.h')
 
@@ -55,8 +55,7 @@ clean:
 	rm -rf build dist .venv
 
 build/%/build.ninja: | $(VENV)/.build
-	$(TOOLS) cmake --preset $* --no-warn-unused-cli \
-	  -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(CMAKE_ARGS)
+	$(TOOLS) cmake --preset $* $(CMAKE_ARGS)
 
 $(VENV)/.created:
 	$(PYTHON) scripts/make_env.py create $(VENV) build/release/driftline

@@ -5,6 +5,14 @@
 option(DRIFTLINE_FETCH "Take missing dependencies from conda-forge" ON)
 set(DRIFTLINE_FETCH_DIR "${CMAKE_BINARY_DIR}/deps" CACHE PATH "Where fetched dependencies go")
 
+function(driftline_is_recent_onnxruntime result folder)
+  file(STRINGS "${folder}/onnxruntime_c_api.h" line REGEX "^#define ORT_API_VERSION ")
+  string(REGEX MATCH "[0-9]+" version "${line}")
+  if(NOT version GREATER_EQUAL 24)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
 # Sets `missing` to the conda-forge packages that would supply what was not found.
 macro(driftline_find_dependencies)
   set(missing "")
@@ -30,7 +38,8 @@ macro(driftline_find_dependencies)
   endif()
   # The library itself is the user's own, loaded at run time.
   find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h
-            PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+            PATH_SUFFIXES onnxruntime onnxruntime/core/session
+            VALIDATOR driftline_is_recent_onnxruntime)
   if(NOT ONNXRUNTIME_INCLUDE_DIR)
     list(APPEND missing "onnxruntime-cpp 1.24.* *cpu")
   endif()
