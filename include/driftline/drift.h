@@ -18,7 +18,8 @@ struct Drift {
   double reference_min = 0;  // both 0 if no pair is finite
   double reference_max = 0;
 
-  // L2 norms, held wider than double so that those of f64 tensors cannot overflow.
+  // L2 norms, held wider than double so that those of f64 tensors cannot overflow. They are
+  // good to 12 digits, or to 5 if both tensors are 16-bit floats.
   long double reference_norm = 0;
   long double candidate_norm = 0;
   long double error_norm = 0;

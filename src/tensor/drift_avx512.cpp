@@ -11,6 +11,7 @@ namespace {
 
 struct Avx512 {
   using Vector = __m512d;
+  using Narrow = __m512;
 
   template <DType Type>
   static Vector load(const std::byte* from) {
@@ -26,6 +27,16 @@ struct Avx512 {
     }
   }
 
+  template <DType Type>
+  static Narrow load_narrow(const std::byte* from) {
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(from));
+    if constexpr (Type == DType::f16) return _mm512_cvtph_ps(halves);
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+  }
+
+  static Narrow min(Narrow a, Narrow b) { return _mm512_min_ps(a, b); }
+  static Narrow max(Narrow a, Narrow b) { return _mm512_max_ps(a, b); }
+  static Narrow abs(Narrow a) { return _mm512_abs_ps(a); }
   static Vector min(Vector a, Vector b) { return _mm512_min_pd(a, b); }
   static Vector max(Vector a, Vector b) { return _mm512_max_pd(a, b); }
   static Vector abs(Vector a) { return _mm512_abs_pd(a); }

@@ -37,7 +37,7 @@ struct Sums {
 };
 
 // Every vector width divides it.
-inline constexpr std::int64_t kVectorMultiple = 8;
+inline constexpr std::int64_t kVectorMultiple = 16;
 
 struct DriftKernel {
   const char* name;

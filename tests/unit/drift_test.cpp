@@ -46,8 +46,8 @@ Tensor random_values(DType dtype, const Shape& shape, std::mt19937& random) {
   return make_tensor(dtype, shape, values);
 }
 
-void check_close(const Drift& actual, const Drift& exact) {
-  const auto close = [](long double a, long double b) { return std::abs(a - b) <= 1e-12L * b; };
+void check_close(const Drift& actual, const Drift& exact, double tolerance = 1e-12) {
+  const auto close = [&](long double a, long double b) { return std::abs(a - b) <= tolerance * b; };
   CHECK(actual.count == exact.count);
   CHECK(actual.nonfinite == exact.nonfinite);
   CHECK(actual.disagreeing == exact.disagreeing);
@@ -58,15 +58,17 @@ void check_close(const Drift& actual, const Drift& exact) {
   CHECK(close(actual.reference_norm, exact.reference_norm));
   CHECK(close(actual.candidate_norm, exact.candidate_norm));
   CHECK(close(actual.error_norm, exact.error_norm));
-  CHECK(std::abs(actual.cosine() - exact.cosine()) < 1e-12);
+  CHECK(std::abs(actual.cosine() - exact.cosine()) < tolerance);
 }
 
 void check_every_kernel(const Tensor& reference, const Tensor& candidate, double fill) {
   const std::vector<DriftKernel>& kernels = usable_drift_kernels();
   const Drift exact = measure_drift_with(kernels.back(), reference, candidate, fill, 1);
+  const bool halves = dtype_bytes(reference.dtype) == 2 && dtype_bytes(candidate.dtype) == 2;
   for (const DriftKernel& kernel : kernels) {
     INFO(std::string(kernel.name), ": ", describe(reference), ", ", describe(candidate));
-    check_close(measure_drift_with(kernel, reference, candidate, fill, 1), exact);
+    check_close(measure_drift_with(kernel, reference, candidate, fill, 1), exact,
+                halves ? 1e-5 : 1e-12);
   }
 }
 
@@ -96,6 +98,24 @@ TEST_CASE("every kernel agrees with the scalar twin on every pair of types") {
     // Arbitrary bits hold NaNs, infinities, subnormals and huge integers.
     check_every_kernel(random_bits(first, size, random),
                        misaligned(random_bits(second, size, random)), kNan);
+  }
+}
+
+TEST_CASE("close 16-bit tensors keep their small angle, at any scale") {
+  std::mt19937 random(4);
+  for (const double scale : {1.0, 1e-6, 1e-15, 1e-30, 1e30}) {
+    std::vector<double> values(5003);
+    for (double& value : values) value = scale * ((static_cast<double>(random()) / 0x1p31) - 1);
+    for (const DType first : {DType::f16, DType::bf16}) {
+      const Tensor reference = misaligned(make_tensor(first, {5003}, values));
+      for (double& value : values) value *= 1.003;
+      for (const DType second : {DType::f16, DType::bf16}) {
+        const Tensor candidate = make_tensor(second, {5003}, values);
+        check_every_kernel(reference, candidate, kNan);
+        const double exact = measure_drift(converted(reference, DType::f64), candidate).sine();
+        CHECK(std::abs(measure_drift(reference, candidate).sine() - exact) <= 1e-3 * exact);
+      }
+    }
   }
 }
 
