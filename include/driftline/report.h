@@ -33,6 +33,7 @@ struct Fault {
   std::string proof;        // what the repair did, if one was run
   std::string evidence;     // where the error sits
   std::vector<Parameter> parameters;
+  std::vector<std::string> passes;  // of the engine's optimiser, when those are the cause
   std::optional<double> error;      // relative L2, born here
   std::optional<double> floor;      // what rounding explains of it
   std::string arithmetic = "fp32";  // whose rounding that is

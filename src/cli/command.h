@@ -44,6 +44,9 @@ void print_report(const Report& report, const CommonOptions& options);
 // Writes text to standard output, or to standard error when --json has taken standard output.
 void print(std::string_view text, const CommonOptions& options);
 
+// The half of `inspect` that reads ONNX files.
+int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options);
+
 Command check_command();
 Command compare_command();
 Command capture_command();

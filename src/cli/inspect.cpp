@@ -10,6 +10,7 @@
 #include "compare/pairing.h"
 #include "driftline/drift.h"
 #include "formats/open.h"
+#include "graph/read.h"
 #include "report/json_report.h"
 #include "support/progress.h"
 #include "support/text.h"
@@ -134,6 +135,8 @@ int inspect_run(const Arguments& arguments, const CommonOptions& common) {
 
 // Chooses by what the path holds; a stored run is the default.
 int run_inspect(const Arguments& arguments, const CommonOptions& common) {
+  if (onnx::looks_like_model(arguments.path))
+    return inspect_model(arguments.path, arguments.all, common);
   return inspect_run(arguments, common);
 }
 
@@ -145,6 +148,7 @@ Command inspect_command() {
       .name = "inspect",
       .summary = "Show what a model, dump or trace holds",
       .examples =
+          "  driftline inspect model.onnx\n"
           "  driftline inspect port.trace\n"
           "  driftline inspect dump.safetensors --all\n"
           "  driftline inspect outputs.json --json -",

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.h"
+#include "engines/ort.h"
 #include "formats/open.h"
 #include "report/json_report.h"
 #include "report/terminal.h"
@@ -28,7 +29,10 @@ constexpr const char* kExitCodes =
 // In the order that --help lists them.
 std::vector<Command> all_commands() {
   std::vector<Command> commands;
+  commands.push_back(demo_command());
+  commands.push_back(check_command());
   commands.push_back(compare_command());
+  commands.push_back(capture_command());
   commands.push_back(inspect_command());
   return commands;
 }
@@ -146,6 +150,7 @@ Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
 }
 
 int run(int argc, char** argv) {
+  if (argc == 2 && argv[1] == kOrtWorkerArgument) return serve_onnxruntime();
   CLI::App app("Finds where an inference engine's port of a PyTorch model goes wrong.",
                "driftline");
   app.formatter(std::make_shared<HelpFormatter>());

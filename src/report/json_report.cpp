@@ -38,6 +38,7 @@ Json fault_json(const Fault& fault) {
           {"floor", or_null(fault.floor)},
           {"explanation", or_null(fault.explanation)},
           {"parameters", parameters},
+          {"passes", fault.passes},
           {"proof", or_null(fault.proof)},
           {"evidence", or_null(fault.evidence)}};
 }

@@ -10,22 +10,32 @@
 namespace driftline {
 namespace {
 
-// The length of the harmless character that starts `text`, or 0.
-std::size_t harmless_length(std::string_view text) {
+struct Character {
+  std::size_t length = 0;  // 0 if the bytes are not UTF-8
+  std::uint32_t code = 0;
+};
+
+Character first_character(std::string_view text) {
   const auto first = static_cast<unsigned char>(text[0]);
-  if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
+  if (first < 0x80) return {1, first};
   const auto length = static_cast<std::size_t>(std::countl_one(first));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
+  if (length < 2 || length > 4 || length > text.size()) return {};
   std::uint32_t code = first & (0x7fU >> length);
   for (std::size_t i = 1; i < length; ++i) {
     const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0U) != 0x80) return 0;
+    if ((next & 0xc0U) != 0x80) return {};
     code = (code << 6U) | (next & 0x3fU);
   }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool invalid = overlong || (code >= 0xd800 && code <= 0xdfff) || code > 0x10ffff;
-  const bool reorders = (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return code < 0xa0 || invalid || reorders ? 0 : length;
+  const bool overlong =
+      code < 0x80 || (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
+  if (overlong || (code >= 0xd800 && code <= 0xdfff) || code > 0x10ffff) return {};
+  return {length, code};
+}
+
+// Control characters, and those that reorder the text around them.
+bool drives_terminal(std::uint32_t code) {
+  return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x202a && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
 }
 
 }  // namespace
@@ -33,15 +43,19 @@ std::size_t harmless_length(std::string_view text) {
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
-    const std::size_t length = harmless_length(text);
-    if (length > 0) {
-      result += text.substr(0, length);
-    } else {
-      result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+    const auto [length, code] = first_character(text);
+    const bool harmless = length > 0 && !drives_terminal(code);
+    result += harmless ? std::string(text.substr(0, length))
+                       : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    text.remove_prefix(harmless ? length : 1);
   }
   return result;
+}
+
+bool is_utf8(std::string_view text) {
+  while (!text.empty() && first_character(text).length > 0)
+    text.remove_prefix(first_character(text).length);
+  return text.empty();
 }
 
 std::string counted(std::int64_t count, std::string_view noun) {

@@ -11,6 +11,8 @@ namespace driftline {
 // terminal.
 std::string printable(std::string_view text);
 
+bool is_utf8(std::string_view text);
+
 // "1 fault", "2,002 tensors".
 std::string counted(std::int64_t count, std::string_view noun);
 

@@ -1,0 +1,53 @@
+// Checks an ONNX port against its PyTorch reference. See docs/method.md.
+#pragma once
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "driftline/report.h"
+
+namespace driftline {
+
+struct ReferenceSource {
+  std::string name;  // a Hugging Face id or folder, or file.py:function
+  std::string revision;
+  bool trust_remote_code = false;
+};
+
+// With nothing given, inputs are made from the seed.
+struct InputRequest {
+  std::string file;  // tensors keyed by argument name, or prompts, one a line
+  std::vector<std::string> prompts;
+  std::vector<std::string> images;
+  std::vector<std::string> sounds;
+  int seed = 0;
+};
+
+struct EngineRequest {
+  std::string library;  // libonnxruntime; by default the one in the user's Python package
+  std::string provider = "cpu";
+  int threads = 1;
+  double timeout = 600;  // seconds without an answer that count as a hang
+};
+
+// Limits on what a faithful port's precision may cost, end to end.
+struct Gate {
+  std::optional<double> max_kl;
+  std::optional<double> max_error;
+  std::optional<double> min_top1;
+};
+
+struct CheckRequest {
+  ReferenceSource reference;
+  std::filesystem::path candidate;
+  InputRequest inputs;
+  EngineRequest engine;
+  Gate gate;
+  std::filesystem::path reproducer;  // a folder to write the first fault's failing subgraph to
+};
+
+// Throws Error if the check cannot run. It starts this program again as the engine's worker.
+Report check(const CheckRequest& request);
+
+}  // namespace driftline

@@ -1,0 +1,18 @@
+"""Find where a model's port to an inference engine goes wrong."""
+
+# The console script imports this package on every run, so nothing here may be slow to import.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from driftline.api import Result, check
+    from driftline.errors import Error
+
+__all__ = ["Error", "Result", "check"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'driftline' has no attribute {name!r}")
+    import importlib
+
+    home = "driftline.errors" if name == "Error" else "driftline.api"
+    return getattr(importlib.import_module(home), name)

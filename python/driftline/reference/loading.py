@@ -1,0 +1,173 @@
+"""Loads a reference so that it computes what its code says: eval mode, fp32, eager attention."""
+
+import copy
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from driftline.errors import Error, require, summarize
+
+_FORMS = "a reference is a Hugging Face id or folder, or file.py:function"
+
+
+@dataclass
+class Model:
+    module: torch.nn.Module
+    source: str = ""  # the Hugging Face id or folder, if it came from one
+    options: dict[str, Any] = field(default_factory=dict)  # for from_pretrained
+    examples: Any = None  # inputs that the user's function returned beside the module
+    untrained: list[str] = field(default_factory=list)  # weights that the checkpoint lacks
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.module, "config", None)
+
+    def numbers(self) -> dict[str, float]:
+        """The config's numeric values by dotted name, for tying a cause to a setting."""
+        return dict(_numbers(self.config.to_dict())) if hasattr(self.config, "to_dict") else {}
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """A config value, looked for in the configs of the model's parts too."""
+        parts = ("text_config", "vision_config", "audio_config", "encoder", "decoder")
+        for config in (self.config, *(getattr(self.config, part, None) for part in parts)):
+            if getattr(config, name, None) is not None:
+                return getattr(config, name)
+        return default
+
+
+def load(
+    restore: ExitStack, module: Any, reference: str, revision: str, trust_remote_code: bool
+) -> Model:
+    """Loads `reference`, or adopts `module`. `restore` undoes what we change outside the copy."""
+    restore.callback(
+        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+    )
+    torch.backends.mha.set_fastpath_enabled(False)
+    if module is not None:
+        model = Model(_checked(module, "the reference"))
+    elif re.search(r"\.py(:\w*)?$", reference):
+        model = _from_file(reference)
+    else:
+        model = _from_hub(reference, revision, trust_remote_code)
+    tensors = [*model.module.parameters(), *model.module.buffers()]
+    if any(not t.is_cpu or (t.is_floating_point() and t.element_size() < 4) for t in tensors):
+        own = model.module if module is None else copy.deepcopy(model.module)
+        model.module = own.cpu().float()
+    for part in model.module.modules():
+        restore.callback(setattr, part, "training", part.training)
+        config = getattr(part, "config", None)
+        attention = getattr(config, "_attn_implementation", None)
+        if attention not in (None, "eager"):
+            restore.callback(setattr, config, "_attn_implementation", attention)
+            setattr(config, "_attn_implementation", "eager")  # noqa: B010 (an untyped attribute)
+    model.module.eval()
+    return model
+
+
+def _checked(module: object, where: str) -> torch.nn.Module:
+    if not isinstance(module, torch.nn.Module):
+        raise Error(
+            f"expected a torch.nn.Module, found {type(module).__name__}",
+            where=where,
+            help="return the module, or a pair of the module and its example inputs",
+        )
+    return module
+
+
+def _from_file(reference: str) -> Model:
+    name, _, function = reference.rpartition(":")
+    if not name.endswith(".py") or not function:
+        raise Error("the reference names no function", where=reference, help=_FORMS)
+    path = Path(name).resolve()
+    spec = importlib.util.spec_from_file_location(f"driftline_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise Error("no such file", where=name, help="check the path")
+    code = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = code
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    try:
+        spec.loader.exec_module(code)
+        if not callable(getattr(code, function, None)):
+            raise Error(f"no function named {function}", where=name, help=_FORMS)
+        made = getattr(code, function)()
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Error(
+            "the reference's code failed",
+            where=reference,
+            note=summarize(error),
+            help="call the function yourself, with no arguments, to see the traceback",
+        ) from error
+    module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    return Model(_checked(module, reference), examples=examples)
+
+
+def _from_hub(reference: str, revision: str, trust_remote_code: bool) -> Model:
+    if os.path.isfile(reference):
+        raise Error("this file cannot be a reference", where=reference, help=_FORMS)
+    if os.path.isdir(reference):
+        if not os.path.isfile(os.path.join(reference, "config.json")):
+            raise Error("the folder has no config.json", where=reference, help=_FORMS)
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", reference):
+        raise Error("no such folder", where=reference, help=_FORMS)
+    transformers = require("transformers", "for a Hugging Face reference")
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    options = {"revision": revision or None, "trust_remote_code": trust_remote_code}
+    dtype = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
+    try:
+        config = transformers.AutoConfig.from_pretrained(reference, **options)
+        module, report = _model_class(transformers, config, trust_remote_code).from_pretrained(
+            reference,
+            config=config,
+            attn_implementation="eager",
+            output_loading_info=True,
+            **{dtype: torch.float32},
+            **options,
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Error(
+                "the reference needs its own code, which was not run",
+                where=reference,
+                help="read that code, then pass --trust-remote-code",
+            ) from error
+        raise Error(
+            "cannot load the reference",
+            where=reference,
+            note=summarize(error),
+            help=f"check the name and the connection; {_FORMS}",
+        ) from error
+    return Model(module, reference, options, untrained=sorted(report["missing_keys"]))
+
+
+def _model_class(transformers: Any, config: Any, trust_remote_code: bool) -> Any:
+    name = (config.architectures or [""])[0]
+    if trust_remote_code:
+        for auto, target in getattr(config, "auto_map", {}).items():
+            if str(target).endswith("." + name) and hasattr(transformers, auto):
+                return getattr(transformers, auto)
+    found = getattr(transformers, name, None)
+    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+        return found
+    return transformers.AutoModel
+
+
+def _numbers(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{key}.")
+        elif type(value) in (int, float) and abs(value) < 1e300:
+            yield f"{prefix}{key}", float(value)

@@ -1,0 +1,145 @@
+"""Turns text, pictures and sound into tensors, with the model's own preprocessors if it has them."""
+
+import math
+import os
+import wave
+from typing import Any
+
+import torch
+
+from driftline.errors import Error, require, summarize
+from driftline.reference.loading import Model
+
+_SENTENCES = (
+    "The ferry left at 6:40, twelve minutes late, with fog still lying on the harbour.",
+    "Why does bread go stale faster in a refrigerator than on the kitchen table?",
+    "Add 250 g of flour, stir until smooth, and let the batter rest for an hour.",
+    "Maps of the river drawn in 1893 show three islands; today only one remains!",
+    'She wrote "return total / count" and forgot that the list might be empty.',
+)
+
+
+def prose(row: int, words: int) -> str:
+    """At least that many words, starting at another sentence for each row."""
+    return " ".join(_SENTENCES[(2 * row + i) % len(_SENTENCES)] for i in range(words // 10 + 1))
+
+
+def _preprocessor(model: Model, kind: str, flag: str, needed: bool) -> Any:
+    note = "only a Hugging Face reference brings one"
+    if model.source:
+        try:
+            auto = getattr(require("transformers", "for preprocessing"), kind)
+            return auto.from_pretrained(model.source, **model.options)
+        except Exception as error:
+            note = summarize(error)
+    if needed:
+        raise Error(
+            f"the reference has no preprocessor for {flag}",
+            note=note,
+            help="preprocess the input yourself, and pass the tensors with --inputs FILE",
+        )
+    return None
+
+
+def tokenizer(model: Model, needed: bool) -> Any:
+    found = _preprocessor(model, "AutoTokenizer", "--prompt", needed)
+    # With no tokenizer files, transformers may still build one that knows only special tokens.
+    if found is not None and not 32 < len(found) <= model.setting("vocab_size", math.inf):
+        return _preprocessor(Model(model.module), "", "--prompt", needed)
+    return found
+
+
+def pixels(
+    model: Model, paths: list[str], rows: int, shape: list[int], generator: torch.Generator
+) -> torch.Tensor:
+    """The user's pictures, or normalised made-up ones with detail at every scale."""
+    if not paths:
+        channels, height, width = shape
+        picture = torch.zeros(rows, *shape)
+        for cells in (3, 9, 27, 81):
+            layer = torch.randn(rows, channels, cells, cells, generator=generator)
+            picture += torch.nn.functional.interpolate(layer, (height, width), mode="bilinear")
+        return (picture * 0.6 + 0.05 * torch.randn(picture.shape, generator=generator)).clamp(-2, 2)
+    image = require("PIL.Image", "to read pictures", "pillow")
+    pictures = []
+    for path in paths:
+        try:
+            pictures.append(
+                require("PIL.ImageOps", "", "pillow")
+                .exif_transpose(image.open(path))
+                .convert("RGB")
+            )
+        except Exception as error:
+            raise Error(
+                "cannot read the picture",
+                where=path,
+                note=summarize(error),
+                help="give a PNG or JPEG file",
+            ) from error
+    processor = _preprocessor(model, "AutoProcessor", "--image", needed=True)
+    processor = getattr(processor, "image_processor", processor)
+    result: torch.Tensor = processor(images=pictures, return_tensors="pt")["pixel_values"]
+    return result
+
+
+def sound(
+    model: Model,
+    name: str,
+    paths: list[str],
+    rows: int,
+    shape: list[int],
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """Features of the user's recordings, or of made-up voiced sounds."""
+    extractor = _preprocessor(model, "AutoFeatureExtractor", "--audio", needed=bool(paths))
+    if extractor is not None:
+        rate = extractor.sampling_rate
+        count = shape[0] if name == "input_values" else 4 * rate
+        waves = [_read_sound(path, rate) for path in paths]
+        waves = waves or [_voice(count, rate, generator) for _ in range(rows)]
+        longest = max(map(len, waves))
+        padded = [torch.nn.functional.pad(w, (0, longest - len(w))).numpy() for w in waves]
+        features: torch.Tensor = extractor(padded, sampling_rate=rate, return_tensors="pt")[name]
+        if paths or list(features.shape[1:]) == shape:
+            return features
+    return torch.randn(rows, *shape, generator=generator)
+
+
+def _voice(count: int, rate: int, generator: torch.Generator) -> torch.Tensor:
+    time = torch.arange(count) / rate
+    pitch = 110 + 110 * torch.rand(1, generator=generator) + 25 * torch.sin(5 * time)
+    phase = 2 * math.pi * pitch.cumsum(0) / rate
+    tone = torch.stack([torch.sin(k * phase) / k for k in range(1, 20)]).sum(0)
+    return 0.2 * tone * torch.sin(9 * time) ** 2 + 0.01 * torch.randn(count, generator=generator)
+
+
+def _read_sound(path: str, rate: int) -> torch.Tensor:
+    """Mono samples at `rate`. PCM WAV needs nothing installed; other formats need soundfile."""
+    if not os.path.isfile(path):
+        raise Error("no such file", where=path, help="check the path")
+    try:
+        try:
+            samples, own_rate = _read_wave(path)
+        except (wave.Error, EOFError):
+            soundfile = require("soundfile", f"to read {path}, which is not PCM WAV")
+            frames, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+            samples = torch.from_numpy(frames).mean(1)
+        if own_rate == rate:
+            return samples
+        count = round(len(samples) * rate / own_rate)
+        resampled: torch.Tensor = torch.fft.irfft(torch.fft.rfft(samples), count)
+        return resampled * (count / len(samples))
+    except (OSError, RuntimeError, ValueError, ZeroDivisionError) as error:
+        raise Error(
+            "cannot read the sound", where=path, note=summarize(error), help="give a WAV file"
+        ) from error
+
+
+def _read_wave(path: str) -> tuple[torch.Tensor, int]:
+    with wave.open(path) as file:
+        width, channels = file.getsampwidth(), file.getnchannels()
+        raw = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.uint8)
+        digits = raw.view(-1, channels, width).double()
+        level = (digits * 256.0 ** torch.arange(width)).sum(-1) / 2 ** (8 * width - 1)
+        signed = level - 1 if width == 1 else torch.where(level >= 1, level - 2, level)
+        return signed.mean(1).float(), file.getframerate()

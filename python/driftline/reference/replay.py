@@ -1,0 +1,58 @@
+"""Runs recorded operations on given tensors, as recorded, edited or with rounding noise."""
+
+from typing import Any
+
+import torch
+
+from driftline.reference.graph import Graph, Ref, tensors_in
+
+
+@torch.inference_mode()
+def run(
+    graph: Graph, steps: list[Any], values: dict[int, torch.Tensor], wants: list[int], seed: int
+) -> list[torch.Tensor]:
+    """Runs `steps` in order. A value in `values` is used as given, even if a step makes it."""
+    for value in graph.complex.intersection(values):
+        values[value] = torch.view_as_complex(values[value])
+    generator = torch.Generator().manual_seed(seed)
+
+    def look_up(value: int) -> torch.Tensor:
+        for home in (values, graph.stored, graph.outputs):
+            if value in home:
+                return home[value]
+        raise KeyError(f"value {value} was neither given nor computed")
+
+    def resolve(argument: Any, noise: dict[int, float]) -> Any:
+        if isinstance(argument, list):
+            return [resolve(item, noise) for item in argument]
+        if not isinstance(argument, Ref):
+            return argument
+        return _disturb(look_up(argument.value), noise.get(argument.value, 0), 0, generator)
+
+    for step in steps:
+        operation = graph.operations[step["operation"]]
+        noise = dict(step.get("input_noise", ()))
+        arguments = {name: resolve(item, noise) for name, item in operation.arguments.items()}
+        arguments.update(step.get("edits", ()))
+        for name in operation.written:
+            item = arguments[name]
+            arguments[name] = [t.clone() for t in item] if isinstance(item, list) else item.clone()
+        result = operation.function(**arguments)
+        results = tensors_in([arguments[name] for name in operation.written] or result)
+        relative, absolute = step.get("output_noise", (0, 0))
+        for value, tensor in zip(operation.outputs, results, strict=True):
+            if value not in values:
+                values[value] = _disturb(tensor, relative, absolute, generator)
+        for value in step.get("drop", ()):
+            values.pop(value, None)
+    return [look_up(value) for value in wants]
+
+
+def _disturb(
+    tensor: torch.Tensor, relative: float, absolute: float, generator: torch.Generator
+) -> torch.Tensor:
+    """Moves each element by up to `relative` of itself, plus up to `absolute`."""
+    if not tensor.is_floating_point() or (relative == 0 and absolute == 0):
+        return tensor
+    size = tensor.abs().mul_(relative).add_(absolute).masked_fill_(tensor.abs() > 1e30, 0)
+    return size.mul_(torch.empty_like(size).uniform_(-1, 1, generator=generator)).add_(tensor)

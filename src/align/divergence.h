@@ -1,0 +1,32 @@
+// A place where the candidate parts from the reference although everything before it agrees.
+#pragma once
+#include <functional>
+#include <vector>
+
+#include "align/window.h"
+#include "judge/judge.h"
+
+namespace driftline {
+
+struct Divergence {
+  Pair end;        // the candidate's tensor
+  Tensor own;      // what the reference makes of the candidate's inputs
+  Change context;  // those inputs, where they are not pinned
+  Judgement judgement;
+  double uncertainty = 0;
+
+  // What lies between the last agreeing tensors and the end, on each side. With no arithmetic
+  // among the operations, the candidate does something extra.
+  std::vector<int> operations;
+  std::vector<int> nodes;
+  int reader = -1;  // the operation that reads the value, if it was found from there
+
+  bool faint = false;  // the next aligned point agrees again, though less well
+  bool local = true;   // false if alignment was lost, and the error may be born anywhere after the
+                       // first operation
+};
+
+// Called while the tensors around the divergence are still held.
+using DivergenceHandler = std::function<void(const Divergence&)>;
+
+}  // namespace driftline

@@ -1,0 +1,185 @@
+#include "align/localize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "graph/operators.h"
+
+namespace driftline {
+namespace {
+
+constexpr std::size_t kOptionsEach = 5;
+constexpr std::size_t kOptionsPaired = 4;
+constexpr std::size_t kMostValues = 48;
+
+// A stand-in that leaves less than this share of the error has found one of several faults.
+constexpr double kPartial = 0.85;
+
+}  // namespace
+
+struct Localizer::Search {
+  const Divergence& found;
+  std::vector<std::string> names;  // the candidate's tensors before the end, latest first
+  std::optional<Trial> best;
+};
+
+Divergence Localizer::compare(const Pair& end, const std::vector<Pair>& given) const {
+  Divergence found{end};
+  std::set<std::string> starts;
+  const auto start_from = [&](const Pair& pair) {
+    if (pair.value == end.value) return;
+    found.context.values[pair.value] = pair.tensor;
+    starts.insert(pair.name);
+  };
+  for (const auto& [value, pair] : paired_) start_from(pair);
+  std::ranges::for_each(given, start_from);
+  found.own = at_.replay.evaluate(end.value, found.context);
+  found.operations = at_.replay.span(end.value, found.context);
+  found.nodes = at_.window.span(end.name, starts);
+  found.uncertainty = at_.window.uncertainty(found.nodes);
+  found.judgement =
+      at_.judge.judge(end.value, found.own, end.tensor, found.uncertainty, found.context);
+  return found;
+}
+
+void Localizer::explain(const Pair& end, int reader, bool faint) {
+  std::vector<Pair> given;
+  Divergence found = compare(end, given);
+  while (!found.judgement.agrees()) {
+    const std::optional<Trial> trial =
+        is_loose(end.value) ? best_substitution(found) : std::nullopt;
+    if (!trial) {
+      found.reader = reader;
+      found.faint = faint;
+      // A value that is pinned and still loose is one that the walk gave up holding the past of.
+      const auto lose_place = [&](ValueId value) {
+        const Trail& trail = at_.trails[value];
+        if (!trail.loose || !at_.replay.is_pinned(value) || found.context.values.contains(value) ||
+            trail.depth < 2)
+          return;
+        if (found.local || trail.origin < found.operations[0])
+          found.operations.insert(found.operations.begin(), trail.origin);
+        found.local = false;
+      };
+      lose_place(end.value);
+      for (const int index : std::vector(found.operations))
+        std::ranges::for_each(at_.graph.operations[index].inputs, lose_place);
+      handler_(found);
+      break;
+    }
+    for (const Pair& pair : trial->pairs) {
+      const auto reads = [&](int index) {
+        return std::ranges::count(at_.graph.operations[index].inputs, pair.value) > 0;
+      };
+      explain(pair, *std::ranges::find_if(found.operations, reads), faint);
+      given.push_back(pair);
+    }
+    found = compare(end, given);
+  }
+  if (is_loose(end.value)) paired_.emplace(end.value, end);
+}
+
+std::vector<Pair> Localizer::options(const Search& search, ValueId value, std::size_t most) {
+  const Divergence& found = search.found;
+  const Tensor own = at_.replay.evaluate(value, found.context);
+  // The end cannot stand in for what it is made from, unless that step changes nothing.
+  const Operation& last = *at_.graph.producer(found.end.value);
+  const bool same = std::ranges::count(last.inputs, value) > 0 &&
+                    (last.is_movement() || identical(own, found.own));
+  const std::string end_source = at_.window.source_of(found.end.name);
+  std::vector<Pair> pairs;
+  for (const Guess& guess : at_.matcher.guesses(value, own, search.names, is_loose(value))) {
+    if (pairs.size() == most) break;
+    if (!same && at_.window.source_of(guess.name) == end_source) continue;
+    Pair pair = at_.matcher.pair(value, own, guess);
+    if (!is_loose(value) &&
+        (at_.judge.distance(value, own, pair.tensor) == 0 || is_miswired(pair, found)))
+      continue;
+    pairs.push_back(std::move(pair));
+  }
+  return pairs;
+}
+
+// Whether an aligned value would be replaced by a tensor that is aligned with another value. That
+// is a wrong operand of the operation under test, not an error in either tensor.
+bool Localizer::is_miswired(const Pair& pair, const Divergence& found) const {
+  const std::string source = at_.window.source_of(pair.name);
+  if (!at_.window.is_matched(source)) return false;
+  ValueId root = pair.value;
+  while (!at_.replay.is_pinned(root) && !found.context.values.contains(root) &&
+         at_.graph.producer(root) != nullptr) {
+    const std::vector<ValueId>& inputs = at_.graph.producer(root)->inputs;
+    root = *std::ranges::find_if(inputs,
+                                 [&](ValueId input) { return at_.graph.is_activation(input); });
+  }
+  const Tensor own = at_.replay.evaluate(root, found.context);
+  const auto guesses = at_.matcher.guesses(root, own, {&source, 1}, true);
+  return guesses.empty() || guesses[0].error > 0;
+}
+
+// Returns true once a substitution clears the end. With `subtle`, one that merely does no harm
+// counts: beside a gross fault, repairing a slight one changes next to nothing.
+bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
+  const Divergence& found = search.found;
+  Change change = found.context;
+  for (const Pair& pair : pairs) change.values[pair.value] = pair.tensor;
+  const auto result = at_.replay.attempt(found.end.value, change);
+  if (!result) return false;
+  const double error = at_.judge.distance(found.end.value, *result, found.end.tensor);
+  const double before = found.judgement.error;
+  if (!(error < kPartial * before) && !(subtle && error < 1.05 * before)) return false;
+  const bool clears =
+      at_.judge.judge(found.end.value, *result, found.end.tensor, found.uncertainty, change)
+          .agrees();
+  if (clears || !search.best || error < 0.5 * search.best->error)
+    search.best = {std::move(pairs), error, clears};
+  return clears;
+}
+
+std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& found) {
+  Search search{found, {found.end.name}};
+  for (const int index : std::views::reverse(found.nodes)) {
+    for (const std::string& name : at_.window.flow().reads(index)) {
+      const bool signal = at_.window.flow().value(name).basis == Basis::activation;
+      if (signal && std::ranges::count(search.names, name) == 0) search.names.push_back(name);
+    }
+  }
+  const auto open = [&](ValueId value) {
+    return at_.graph.is_activation(value) && !at_.patterns.inner.contains(value) &&
+           !found.context.values.contains(value);
+  };
+  std::set<ValueId> tried;
+  for (const int index : std::views::reverse(found.operations)) {
+    for (const ValueId value : at_.graph.operations[index].inputs) {
+      if (!open(value) || tried.size() == kMostValues || !tried.insert(value).second) continue;
+      bool closest = true;
+      for (const Pair& pair : options(search, value, kOptionsEach)) {
+        bool subtle = false;
+        if (std::exchange(closest, false) && is_loose(value) &&
+            !at_.window.is_matched(at_.window.source_of(pair.name))) {
+          const double distance =
+              at_.judge.distance(value, at_.replay.evaluate(value, found.context), pair.tensor);
+          subtle = distance < 0.1 * std::min(found.judgement.error, 1.0);
+        }
+        if (try_out(search, {pair}, subtle)) return search.best;
+      }
+    }
+  }
+  // Both operands may be wrong, so that neither helps alone.
+  for (const int index : std::views::reverse(found.operations)) {
+    const std::vector<ValueId>& inputs = at_.graph.operations[index].inputs;
+    if (inputs.size() != 2 || !std::ranges::all_of(inputs, open)) continue;
+    const std::vector<Pair> seconds = options(search, inputs[1], kOptionsPaired);
+    std::optional<Trial> partial = std::exchange(search.best, std::nullopt);
+    for (const Pair& first : options(search, inputs[0], kOptionsPaired)) {
+      for (const Pair& second : seconds) {
+        if (try_out(search, {first, second}, false)) return search.best;
+      }
+    }
+    search.best = std::move(partial);
+  }
+  return search.best;
+}
+
+}  // namespace driftline

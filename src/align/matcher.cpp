@@ -1,0 +1,112 @@
+#include "align/matcher.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace driftline {
+namespace {
+
+constexpr int kSamples = 64;
+constexpr double kClose = 0.05;
+constexpr std::size_t kMostJudged = 3;
+constexpr double kFar = 1e9;
+
+double sample_error(std::span<const double> ours, std::span<const double> theirs, bool masked) {
+  double error = 0;
+  double norm = 0;
+  for (std::size_t i = 0; i < ours.size(); ++i) {
+    if (masked && ours[i] <= kMaskFill && theirs[i] <= kMaskFill) continue;
+    if (std::isfinite(ours[i] - theirs[i])) {
+      error += (ours[i] - theirs[i]) * (ours[i] - theirs[i]);
+      norm += ours[i] * ours[i];
+    } else if (ours[i] != theirs[i] && !(std::isnan(ours[i]) && std::isnan(theirs[i]))) {
+      return kFar;
+    }
+  }
+  return error == 0 ? 0 : std::min(std::sqrt(error / norm), kFar);
+}
+
+}  // namespace
+
+std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& own,
+                                    std::span<const std::string> names, bool parts) const {
+  std::vector<std::int64_t> positions = sample_positions(own.size(), kSamples);
+  if (const auto padded = judge_.padded(own.shape); !padded.empty()) {
+    std::erase_if(positions, [&](std::int64_t position) { return padded[position] != 0; });
+  }
+  std::vector<double> ours(positions.size());
+  std::ranges::transform(positions, ours.begin(),
+                         [&](std::int64_t position) { return own.at(position); });
+  std::vector<Guess> found;
+  std::vector<double> theirs(positions.size());
+  for (const std::string& name : names) {
+    const Tensor* tensor = window_.stepper().find(name);
+    if (tensor == nullptr || is_float(tensor->dtype) != is_float(own.dtype)) continue;
+    const bool whole = tensor->size() == own.size();
+    if (!whole && !parts) continue;
+    for (Layout& layout :
+         whole ? rearrangements(tensor->shape, own.shape) : slices(tensor->shape, own.shape)) {
+      std::ranges::transform(positions, theirs.begin(), [&](std::int64_t position) {
+        return tensor->at(layout.position(position));
+      });
+      found.push_back({name, std::move(layout),
+                       sample_error(ours, theirs, graph_.values[value].feeds_softmax)});
+    }
+  }
+  std::ranges::stable_sort(found, {}, &Guess::error);
+  // A tensor and its rearranged copies give the same reading. Tensors that merely tie do not.
+  std::set<std::pair<std::string, double>> seen;
+  std::erase_if(found, [&](const Guess& guess) {
+    return guess.error < kFar && !seen.emplace(window_.source_of(guess.name), guess.error).second;
+  });
+  return found;
+}
+
+Pair Matcher::pair(ValueId value, const Tensor& own, const Guess& guess) const {
+  return {value, guess.name, guess.layout,
+          guess.layout.apply(*window_.stepper().find(guess.name), own.shape)};
+}
+
+std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level,
+                                   const Change& change) {
+  // Where values cannot tell tensors apart, as when all are NaN, the place decides.
+  std::vector<std::pair<int, std::string>> ranked;
+  for (const std::string& name : window_.activations()) {
+    if (window_.stepper().find(name)->size() < own.size()) continue;
+    ranked.emplace_back((2 * std::abs(window_.flow().value(name).level - level)) +
+                            (window_.is_matched(name) ? 1 : 0),
+                        name);
+  }
+  std::ranges::stable_sort(ranked, {}, &std::pair<int, std::string>::first);
+  std::vector<std::string> names;
+  names.reserve(ranked.size());
+  for (auto& [rank, name] : ranked) names.push_back(std::move(name));
+
+  const double close = std::max(kClose, kCoarseMargin * window_.largest_uncertainty());
+  std::optional<Match> nearest;
+  std::size_t judged = 0;
+  for (const Guess& guess : guesses(value, own, names, true)) {
+    if (guess.error > close || ++judged > kMostJudged) break;
+    Match match{pair(value, own, guess)};
+    match.judgement = judge_.judge(value, own, match.pair.tensor,
+                                   window_.uncertainty(window_.span(guess.name)), change);
+    if (match.judgement.agrees()) return match;
+    if (!nearest) nearest = std::move(match);
+  }
+  return nearest;
+}
+
+Tensor Matcher::continuation(const Match& match, const Tensor& own) const {
+  if (!match.judgement.only_padding) return match.pair.tensor;
+  if (!is_float(own.dtype)) return own;
+  std::vector<float> merged = Floats(match.pair.tensor).copy();
+  const Floats ours(own);
+  const std::vector<std::uint8_t> padded = judge_.padded(own.shape);
+  for (std::int64_t i = 0; i < ours.size(); ++i) {
+    if (padded[i] != 0) merged[i] = ours[i];
+  }
+  return make_tensor(own.shape, std::move(merged));
+}
+
+}  // namespace driftline

@@ -1,0 +1,50 @@
+// Finds the candidate tensor that holds a reference value, by value alone.
+#pragma once
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "align/window.h"
+#include "judge/judge.h"
+
+namespace driftline {
+
+// One reading of a candidate tensor as a reference value, ranked on a few samples.
+struct Guess {
+  std::string name;
+  Layout layout;
+  double error = 0;
+};
+
+struct Match {
+  Pair pair;
+  Judgement judgement;
+};
+
+class Matcher {
+ public:
+  Matcher(const ReferenceGraph& graph, Judge& judge, Window& window)
+      : graph_(graph), judge_(judge), window_(window) {}
+
+  // Readings of the named tensors, closest first; ties keep the order of `names`. Readings with
+  // the same samples count once. With `parts`, wider tensors are tried as fused projections.
+  [[nodiscard]] std::vector<Guess> guesses(ValueId value, const Tensor& own,
+                                           std::span<const std::string> names, bool parts) const;
+
+  [[nodiscard]] Pair pair(ValueId value, const Tensor& own, const Guess& guess) const;
+
+  // The tensor that agrees with `own`, or failing that the nearest one that comes close. `level`
+  // is where the value is expected.
+  std::optional<Match> find(ValueId value, const Tensor& own, int level, const Change& change = {});
+
+  // The tensor to continue from: the candidate's, except at padded tokens where they disagree.
+  // Keeping the reference's there lets any effect of that difference on real tokens show later.
+  [[nodiscard]] Tensor continuation(const Match& match, const Tensor& own) const;
+
+ private:
+  const ReferenceGraph& graph_;
+  Judge& judge_;
+  Window& window_;
+};
+
+}  // namespace driftline

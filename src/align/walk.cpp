@@ -1,0 +1,340 @@
+#include "align/walk.h"
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+
+#include "graph/operators.h"
+#include "support/progress.h"
+
+namespace driftline {
+namespace {
+
+// Fused attention hides three products; one more loose product means a fault.
+constexpr int kPatience = 4;
+// The past of a loose value is held for this many levels.
+constexpr int kMemory = 12;
+constexpr std::size_t kMostFollowers = 4;
+constexpr std::size_t kMostStandIns = 8;
+constexpr std::size_t kMostEarlierValues = 8;
+
+class Walk {
+ public:
+  Walk(Alignment& alignment, std::span<const OutputPair> outputs, const DivergenceHandler& handler)
+      : at_(alignment),
+        graph_(alignment.graph),
+        outputs_(outputs),
+        handler_(handler),
+        done_(graph_.operations.size()) {
+    at_.trails.assign(graph_.values.size(), {});
+    for (const OutputPair& output : outputs) compared_.insert(output.value);
+  }
+
+  WalkSummary run(const std::function<void()>& end_of_level) {
+    std::map<int, std::vector<int>> levels;
+    for (const int index : graph_.live) {
+      const Operation& operation = graph_.operations[index];
+      if (!graph_.is_activation(operation.outputs[0])) continue;
+      levels[graph_.values[operation.outputs[0]].level].push_back(index);
+      summary_.operations += operation.is_movement() ? 0 : 1;
+    }
+    start_from_inputs();
+    for (const auto& [level, operations] : levels) {
+      show_progress("replaying the reference", level / (levels.rbegin()->first + 1.0));
+      for (const int index : operations) step(index);
+      while (stalled(kPatience) && recover()) {
+      }
+      end_of_level();
+      release(level);
+    }
+    judge_outputs();
+    return summary_;
+  }
+
+ private:
+  void start_from_inputs() {
+    for (ValueId value = 0; value < std::ssize(graph_.values); ++value) {
+      if (graph_.values[value].kind != Value::Kind::input || !graph_.is_activation(value)) continue;
+      const Tensor own = at_.replay.evaluate(value);
+      at_.replay.pin(value, own);
+      open_.insert(value);
+      if (const auto match = at_.matcher.find(value, own, 0); match && match->judgement.agrees())
+        at_.window.mark_matched(match->pair.name, value);
+    }
+  }
+
+  void step(int index) {
+    const Operation& operation = graph_.operations[index];
+    done_[index] = true;
+    Trail trail{.origin = index};
+    for (const ValueId input : operation.inputs) {
+      const Trail& before = at_.trails[input];
+      trail.level = std::max(trail.level, before.level);
+      if (before.loose && (!trail.loose || before.depth > trail.depth))
+        trail = {true, before.depth, trail.level, before.origin};
+    }
+    trail.loose |= !operation.is_movement();
+    trail.level += operation.is_product() ? 1 : 0;
+    trail.depth += operation.is_product() ? 1 : 0;
+    std::vector<ValueId> wanted;
+    for (const ValueId value : operation.outputs) {
+      if (at_.replay.is_pinned(value) ||
+          (graph_.values[value].consumers.empty() && !compared_.contains(value)))
+        continue;
+      at_.replay.drop(value);
+      near_.erase(value);
+      at_.trails[value] = trail;
+      open_.insert(value);
+      if (trail.loose && !at_.patterns.inner.contains(value)) wanted.push_back(value);
+    }
+    if (wanted.empty()) return;
+    at_.window.advance_to(trail.level + 1);
+    const std::vector<Tensor> results = at_.replay.evaluate(wanted);
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      at_.replay.hold(wanted[i], results[i]);
+      const auto match = at_.matcher.find(wanted[i], results[i], trail.level);
+      if (match && match->judgement.agrees()) {
+        accept(*match, results[i]);
+      } else if (match && !at_.window.is_matched(at_.window.source_of(match->pair.name))) {
+        near_[wanted[i]] = match->pair;
+      }
+    }
+  }
+
+  void accept(const Match& match, const Tensor& own) {
+    const ValueId value = match.pair.value;
+    // A slight fault can sink below the floor of a later point. It shows in that the candidate's
+    // own tensor explains that point much better than the reference's does.
+    Localizer localizer(at_, handler_);
+    for (const int index : near_.empty() ? std::vector<int>() : at_.replay.span(value)) {
+      for (const ValueId input : graph_.operations[index].inputs) {
+        const auto near = near_.extract(input);
+        const auto result =
+            near ? at_.replay.attempt(value, Change().with(input, near.mapped().tensor))
+                 : std::nullopt;
+        if (result &&
+            at_.judge.distance(value, *result, match.pair.tensor) < 0.5 * match.judgement.error) {
+          localizer.explain(near.mapped(), index, true);
+        }
+      }
+    }
+    for (const auto& [paired, pair] : localizer.paired()) align(pair, pair.tensor);
+    align(match.pair, at_.matcher.continuation(match, own));
+    summary_.confirmed.insert(graph_.values[value].producer);
+  }
+
+  void align(const Pair& pair, const Tensor& tensor) {
+    at_.replay.pin(pair.value, tensor);
+    at_.window.mark_matched(pair.name, pair.value);
+    Trail& trail = at_.trails[pair.value];
+    // A few integers can agree by chance, so they say nothing of the place.
+    const bool telling = is_float(tensor.dtype) && tensor.size() >= 16;
+    trail = {.level = telling ? at_.window.flow().value(pair.name).level : trail.level};
+  }
+
+  // Drops values that nothing still to run reads from the open ones.
+  void close_finished() {
+    std::erase_if(open_, [&](ValueId value) {
+      return !compared_.contains(value) &&
+             std::ranges::all_of(graph_.values[value].consumers,
+                                 [&](int index) { return done_[index]; });
+    });
+  }
+
+  bool stalled(int depth) {
+    close_finished();
+    return std::ranges::any_of(open_, [&](ValueId value) {
+      return at_.trails[value].loose && at_.trails[value].depth >= depth;
+    });
+  }
+
+  // The operations between the open values and the pinned ones, in order.
+  [[nodiscard]] std::set<int> pending() const {
+    std::set<int> operations;
+    for (const ValueId value : open_) {
+      for (const int index : at_.replay.span(value)) {
+        if (graph_.is_activation(graph_.operations[index].outputs[0])) operations.insert(index);
+      }
+    }
+    return operations;
+  }
+
+  bool recover() {
+    const std::set<int> operations = pending();
+    for (const bool earlier : {false, true}) {
+      for (const int index : operations) {
+        if (!graph_.weight_of(graph_.operations[index]) ||
+            !anchors_tried_.emplace(index, earlier).second)
+          continue;
+        if (!recover_at(index, operations, earlier)) continue;
+        anchors_tried_.clear();
+        step_again();
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void step_again() {
+    for (const int index : pending()) step(index);
+  }
+
+  // The anchor's result, and what follows before the next product: the candidate may have folded
+  // a norm or fused an activation into it.
+  [[nodiscard]] std::vector<ValueId> followers(int anchor, const std::set<int>& operations) const {
+    std::vector<ValueId> found{graph_.operations[anchor].outputs[0]};
+    std::set<ValueId> reached(found.begin(), found.end());
+    for (const int index : operations) {
+      const Operation& operation = graph_.operations[index];
+      const ValueId result = operation.outputs[0];
+      if (operation.is_product() || std::ranges::none_of(operation.inputs, [&](ValueId input) {
+            return reached.contains(input);
+          }))
+        continue;
+      reached.insert(operation.outputs.begin(), operation.outputs.end());
+      if (!operation.is_movement() && !at_.patterns.inner.contains(result) &&
+          found.size() < kMostFollowers)
+        found.push_back(result);
+    }
+    return found;
+  }
+
+  // Tries stand-ins for the anchor's input, or with `earlier` for the values just before that,
+  // since the candidate may have folded those steps into the anchor's weights.
+  bool recover_at(int anchor, const std::set<int>& operations, bool earlier) {
+    const Operation& operation = graph_.operations[anchor];
+    const int level = at_.trails[operation.outputs[0]].level;
+    at_.window.advance_to(level + 2);
+    std::vector<ValueId> inputs{*std::ranges::find_if(
+        operation.inputs, [&](ValueId input) { return graph_.is_activation(input); })};
+    if (earlier) {
+      const ValueId direct = inputs[0];
+      inputs.clear();
+      const std::vector<int> span = at_.replay.span(direct);
+      for (const int index : std::views::reverse(span)) {
+        const ValueId value = graph_.operations[index].outputs[0];
+        const bool near = graph_.is_activation(value) &&
+                          graph_.values[value].level == graph_.values[direct].level;
+        if (near && value != direct && !graph_.operations[index].is_movement() &&
+            inputs.size() < kMostEarlierValues)
+          inputs.push_back(value);
+      }
+    }
+    const std::vector<std::string> names = stand_ins(level, earlier);
+    const std::vector<ValueId> targets = followers(anchor, operations);
+    for (const ValueId input : inputs) {
+      const Tensor own = at_.replay.evaluate(input);
+      std::vector<Guess> guesses = at_.matcher.guesses(input, own, names, false);
+      // After a gross fault nothing is close, and the order of `names` is the better guide.
+      std::ranges::stable_sort(guesses, {}, [&](const Guess& guess) {
+        return guess.error < 0.5 ? -1 : std::ranges::find(names, guess.name) - names.begin();
+      });
+      for (const Guess& guess : std::views::take(guesses, kMostStandIns)) {
+        if (confirm(at_.matcher.pair(input, own, guess), anchor, targets, level)) return true;
+      }
+    }
+    return false;
+  }
+
+  // The candidate's activations that unaligned products read, or with `any` all of them; those
+  // nearest the level first.
+  [[nodiscard]] std::vector<std::string> stand_ins(int level, bool any) const {
+    const onnx::Flow& flow = at_.window.flow();
+    std::vector<std::string> names;
+    std::ranges::copy_if(
+        at_.window.activations(), std::back_inserter(names), [&](const std::string& name) {
+          return any || std::ranges::any_of(flow.value(name).consumers, [&](int index) {
+                   const onnx::Node& node = flow.node(index);
+                   const bool reads_codes =
+                       node.op == "Sub" && !node.origin.empty();  // a lowered integer product
+                   return reads_codes || (onnx::product_count(node) > 0 &&
+                                          !at_.window.is_matched(node.outputs[0]));
+                 });
+        });
+    std::ranges::stable_sort(names, {}, [&](const std::string& name) {
+      return std::abs(flow.value(name).level + 1 - level);
+    });
+    return names;
+  }
+
+  bool confirm(const Pair& stand_in, int anchor, const std::vector<ValueId>& targets, int level) {
+    const Change change = Change().with(stand_in.value, stand_in.tensor);
+    std::vector<Tensor> results;
+    try {
+      results = at_.replay.evaluate(targets, change);
+    } catch (const Error&) {
+      return false;  // its values are not even valid here, such as indices out of range
+    }
+    for (std::size_t i = 0; i < targets.size(); ++i) {
+      const auto match = at_.matcher.find(targets[i], results[i], level, change);
+      if (!match || !match->judgement.agrees() || at_.window.is_matched(match->pair.name)) continue;
+      const onnx::Flow& flow = at_.window.flow();
+      if (flow.value(match->pair.name).level <= flow.value(stand_in.name).level) continue;
+      Localizer localizer(at_, handler_);
+      localizer.explain(stand_in, anchor);
+      for (const auto& [value, pair] : localizer.paired()) align(pair, pair.tensor);
+      align(match->pair, at_.matcher.continuation(*match, results[i]));
+      return true;
+    }
+    return false;
+  }
+
+  void release(int level) {
+    close_finished();
+    for (const int index : pending()) {
+      for (const ValueId value : graph_.operations[index].outputs) {
+        const bool old = graph_.values[value].level < level - kMemory && !compared_.contains(value);
+        if (old && at_.replay.is_held(value)) at_.replay.pin(value, at_.replay.evaluate(value));
+      }
+    }
+    std::set<ValueId> kept = open_;
+    int lowest = std::numeric_limits<int>::max();
+    for (const int index : pending()) {
+      const Operation& operation = graph_.operations[index];
+      kept.insert(operation.inputs.begin(), operation.inputs.end());
+      const ValueId result = operation.outputs[0];
+      if (at_.trails[result].loose && !compared_.contains(result))
+        lowest = std::min(lowest, at_.trails[result].level);
+    }
+    for (const ValueId value : open_) {
+      if (graph_.values[value].level == level) lowest = std::min(lowest, at_.trails[value].level);
+    }
+    at_.replay.keep_only(kept);
+    std::erase_if(near_, [&](const auto& item) { return !kept.contains(item.first); });
+    if (lowest != std::numeric_limits<int>::max()) at_.window.release_below(lowest);
+  }
+
+  void judge_outputs() {
+    at_.window.advance_to(std::numeric_limits<int>::max());
+    while (stalled(1) && recover()) {
+    }
+    Localizer localizer(at_, handler_);
+    for (const OutputPair& output : outputs_) {
+      const Tensor& tensor = *at_.window.stepper().find(output.name);
+      const Layout flat{{tensor.size()}, {1}};
+      localizer.explain(
+          {output.value, output.name, flat, flat.apply(tensor, graph_.values[output.value].shape)},
+          -1);
+    }
+  }
+
+  Alignment& at_;
+  const ReferenceGraph& graph_;
+  std::span<const OutputPair> outputs_;
+  const DivergenceHandler& handler_;
+  std::vector<bool> done_;
+  std::set<ValueId> compared_;
+  std::set<ValueId> open_;        // made, and still to be read
+  std::map<ValueId, Pair> near_;  // loose values with a candidate tensor just beyond rounding
+  std::set<std::pair<int, bool>> anchors_tried_;
+  WalkSummary summary_;
+};
+
+}  // namespace
+
+WalkSummary walk(Alignment& alignment, std::span<const OutputPair> outputs,
+                 const DivergenceHandler& handler, const std::function<void()>& end_of_level) {
+  return Walk(alignment, outputs, handler).run(end_of_level);
+}
+
+}  // namespace driftline

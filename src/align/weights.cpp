@@ -1,0 +1,203 @@
+#include "align/weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <tuple>
+
+#include "support/progress.h"
+
+namespace driftline {
+namespace {
+
+// A few short rows and columns are enough to tell a weight from any other, even once it has been
+// quantized or had its rows or columns rescaled.
+constexpr int kLines = 6;
+constexpr int kLineLength = 32;
+constexpr double kAlike = 0.55;
+
+// Output channels by the rest: convolutions lead with theirs, and stacked experts with the expert.
+Shape as_matrix(const Shape& shape) {
+  const std::int64_t size = element_count(shape);
+  Shape sizes = shape;
+  std::erase(sizes, 1);
+  if (sizes.size() < 2) return {1, size};
+  const bool kernel = shape.size() > 3 || (shape.size() == 3 && shape.back() < kLineLength);
+  return kernel ? Shape{sizes[0], size / sizes[0]} : Shape{size / sizes.back(), sizes.back()};
+}
+
+using Lines = std::vector<std::vector<std::int64_t>>;
+
+// Positions along some rows, then along as many columns.
+Lines sample_lines(const Shape& matrix) {
+  Lines lines;
+  for (const int axis : {0, 1}) {
+    for (const std::int64_t line : sample_positions(matrix[axis], kLines)) {
+      std::vector<std::int64_t>& positions =
+          lines.emplace_back(sample_positions(matrix[1 - axis], kLineLength));
+      for (std::int64_t& position : positions)
+        position = axis == 0 ? (line * matrix[1]) + position : (position * matrix[1]) + line;
+    }
+  }
+  return lines;
+}
+
+struct Likeness {
+  double cosine = 0;  // the mean along rows, or along columns if that is higher
+  double error = 0;
+};
+
+Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> ours,
+                  std::span<const float> theirs) {
+  std::array<double, 2> cosines{};
+  std::array<int, 2> counts{};
+  double error = 0;
+  double norm = 0;
+  for (std::size_t line = 0, next = 0; line < lines.size(); ++line) {
+    double dot = 0;
+    double our_norm = 0;
+    double their_norm = 0;
+    for (const std::size_t end = next + lines[line].size(); next < end; ++next) {
+      dot += static_cast<double>(ours[next]) * theirs[next];
+      our_norm += static_cast<double>(ours[next]) * ours[next];
+      their_norm += static_cast<double>(theirs[next]) * theirs[next];
+    }
+    error += our_norm + their_norm - (2 * dot);
+    norm += our_norm;
+    if (our_norm == 0 || their_norm == 0 || lines[line].size() < 8) continue;
+    cosines[line < rows ? 0 : 1] += std::abs(dot) / std::sqrt(our_norm * their_norm);
+    ++counts[line < rows ? 0 : 1];
+  }
+  const double relative = error <= 0 ? 0 : std::sqrt(error / norm);
+  return {std::max({cosines[0] / std::max(counts[0], 1), cosines[1] / std::max(counts[1], 1),
+                    1 - relative}),
+          relative};
+}
+
+}  // namespace
+
+std::vector<Layout> weight_layouts(const Shape& stored, const Shape& reference, bool parts) {
+  if (!parts) return rearrangements(stored, reference);
+  if (stored.size() != reference.size() || stored.size() > 2) return {};
+  if (stored.size() < 2) return slices(stored, reference);
+  std::vector<Layout> layouts;
+  for (const bool flip : {false, true}) {
+    const Shape sizes = flip ? Shape{stored[1], stored[0]} : stored;
+    const Shape strides = flip ? Shape{1, stored[1]} : Shape{stored[1], 1};
+    for (const int axis : {0, 1}) {
+      if (sizes[1 - axis] != reference[1 - axis]) continue;
+      for (const Layout& part : slices({sizes[axis]}, {reference[axis]}))
+        layouts.push_back({reference, strides, part.offset * strides[axis]});
+    }
+  }
+  return layouts;
+}
+
+// Each stored weight's samples, by layout and matrix shape: layers share shapes, so they repeat.
+struct WeightMap::Samples
+    : std::map<std::tuple<const onnx::StoredWeight*, Layout, Shape>, std::vector<float>> {};
+
+WeightMap::WeightMap(Reference& reference, const onnx::Model& model,
+                     const std::vector<onnx::StoredWeight>& stored,
+                     const std::vector<ValueId>& values)
+    : reference_(reference), stored_(stored) {
+  Samples samples;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    show_progress("matching weights", static_cast<double>(i) / static_cast<double>(values.size()));
+    pair_up(values[i], samples);
+    model.evict();
+  }
+}
+
+void WeightMap::pair_up(ValueId value, Samples& samples) {
+  const Value& described = reference_.graph().values[value];
+  if (!is_float(described.dtype) || element_count(described.shape) < 2) return;
+  const Tensor own = reference_.read(value);
+  const Shape matrix = as_matrix(own.shape);
+  const bool is_matrix = matrix[0] > 1;
+  const Lines lines = sample_lines(matrix);
+  const auto sample = [&](const auto& at) {
+    std::vector<float> found;
+    for (const auto& line : lines) {
+      for (const std::int64_t position : line) found.push_back(static_cast<float>(at(position)));
+    }
+    return found;
+  };
+  const std::vector<float> ours = sample([&](std::int64_t position) { return own.at(position); });
+
+  // A tied weight is stored once as a table and once for a product, perhaps rounded differently.
+  std::map<bool, std::pair<double, WeightPair>> best;
+  for (const bool parts : {false, true}) {
+    for (const onnx::StoredWeight& stored : stored_) {
+      for (const Layout& layout : weight_layouts(stored.shape, own.shape, parts)) {
+        auto [theirs, fresh] = samples.try_emplace({&stored, layout, matrix});
+        if (fresh)
+          theirs->second =
+              sample([&](std::int64_t position) { return stored.at(layout.position(position)); });
+        const Likeness like =
+            likeness(lines, std::min<std::int64_t>(matrix[0], kLines), ours, theirs->second);
+        const double score =
+            is_matrix ? like.cosine - (0.01 * std::min(like.error, 1.0)) : 1 - like.error;
+        if (score > kAlike && score > best[stored.lookup].first)
+          best[stored.lookup] = {score, {value, &stored, layout}};
+      }
+    }
+    if (std::ranges::any_of(best, [](const auto& item) { return item.second.first > 0.97; })) break;
+  }
+  bool explained = false;
+  for (auto& [lookup, scored] : best) {
+    WeightPair& pair = scored.second;
+    pair.relation = relate(views(own, *pair.stored, pair.layout), *pair.stored);
+    // Vectors such as norm gains all look alike, so only a faithful copy is the same vector.
+    if (!pair.relation.faithful() && !is_matrix) continue;
+    explained |= pair.relation.faithful() || pair.relation.kind != WeightRelation::Kind::different;
+    by_value_.emplace(value, pairs_.size());
+    pairs_.push_back(std::move(pair));
+  }
+  if (!is_matrix || described.kind != Value::Kind::weight) return;
+  ++matrix_count_;
+  if (!explained) unexplained_.push_back(value);
+}
+
+WeightViews WeightMap::views(const Tensor& own, const onnx::StoredWeight& stored,
+                             const Layout& layout) {
+  const Shape matrix = as_matrix(own.shape);
+  WeightViews result{reshaped(converted(own, DType::f32), matrix),
+                     layout.apply(stored.values(), matrix)};
+  if (stored.quantization) result.groups = layout.apply(stored.groups(), matrix);
+  return result;
+}
+
+std::optional<Tensor> WeightMap::substitute(ValueId value, const Operation& reader) {
+  const WeightPair* chosen = nullptr;
+  for (auto [entry, end] = by_value_.equal_range(value); entry != end; ++entry) {
+    const WeightPair& pair = pairs_[entry->second];
+    if (chosen == nullptr || pair.stored->lookup == reader.is({"embedding"})) chosen = &pair;
+  }
+  if (chosen == nullptr || chosen->relation.kind != WeightRelation::Kind::rounded)
+    return std::nullopt;
+  const auto [cached, fresh] = substitutes_.try_emplace(chosen);
+  if (fresh) {
+    const Shape& shape = reference_.graph().values[value].shape;
+    const Tensor values = chosen->layout.apply(chosen->stored->values(), as_matrix(shape));
+    cached->second = reshaped(chosen->relation.unscaled({.values = values}), shape);
+  }
+  return cached->second;
+}
+
+double WeightMap::uncertainty(const onnx::StoredWeight& stored) const {
+  std::int64_t covered = 0;
+  double worst = 0;
+  std::set<std::int64_t> offsets;
+  for (const WeightPair& pair : pairs_) {
+    if (pair.stored != &stored || !pair.relation.faithful() ||
+        !offsets.insert(pair.layout.offset).second)
+      continue;
+    covered += element_count(pair.layout.shape);
+    if (pair.relation.kind == WeightRelation::Kind::rounded)
+      worst = std::max(worst, pair.relation.uncertainty);
+  }
+  return covered >= element_count(stored.shape) ? worst : own_uncertainty(stored);
+}
+
+}  // namespace driftline

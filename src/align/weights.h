@@ -1,0 +1,60 @@
+// Pairs the reference's weights with the candidate's by value, whatever their names.
+#pragma once
+#include <map>
+#include <string>
+#include <vector>
+
+#include "align/layout.h"
+#include "judge/weights.h"
+#include "reference/reference.h"
+
+namespace driftline {
+
+struct WeightPair {
+  ValueId value = -1;
+  const onnx::StoredWeight* stored = nullptr;
+  Layout layout;
+  WeightRelation relation;
+};
+
+// Every way in which a stored weight may hold a weight of that shape, whole or as one part.
+std::vector<Layout> weight_layouts(const Shape& stored, const Shape& reference, bool parts);
+
+class WeightMap {
+ public:
+  // Borrows all three. Reads the weights and buffers that `values` names.
+  WeightMap(Reference& reference, const onnx::Model& model,
+            const std::vector<onnx::StoredWeight>& stored, const std::vector<ValueId>& values);
+
+  [[nodiscard]] const std::vector<WeightPair>& pairs() const { return pairs_; }
+  [[nodiscard]] const std::vector<onnx::StoredWeight>& stored() const { return stored_; }
+
+  // The reference's matrices, and those of them that the candidate does not hold faithfully.
+  [[nodiscard]] std::int64_t matrix_count() const { return matrix_count_; }
+  [[nodiscard]] const std::vector<ValueId>& unexplained() const { return unexplained_; }
+
+  // The candidate's rounded version of a weight, for Replay. Cached until forget_substitutes().
+  std::optional<Tensor> substitute(ValueId value, const Operation& reader);
+  void forget_substitutes() { substitutes_.clear(); }
+
+  // Rounding in a stored weight that substitution does not pass to the reference.
+  [[nodiscard]] double uncertainty(const onnx::StoredWeight& stored) const;
+
+  // Both weights as matrices, for `relate`. `own` is the reference's tensor.
+  [[nodiscard]] static WeightViews views(const Tensor& own, const onnx::StoredWeight& stored,
+                                         const Layout& layout);
+
+ private:
+  struct Samples;
+  void pair_up(ValueId value, Samples& samples);
+
+  Reference& reference_;
+  const std::vector<onnx::StoredWeight>& stored_;
+  std::vector<WeightPair> pairs_;
+  std::multimap<ValueId, std::size_t> by_value_;
+  std::int64_t matrix_count_ = 0;
+  std::vector<ValueId> unexplained_;
+  std::map<const WeightPair*, Tensor> substitutes_;
+};
+
+}  // namespace driftline

@@ -1,0 +1,81 @@
+#include "check/candidate.h"
+
+#include <algorithm>
+
+#include "engines/stepper.h"
+#include "graph/inline.h"
+#include "graph/lower.h"
+#include "graph/operators.h"
+
+namespace driftline {
+namespace {
+
+// About one step of an 8-bit quantizer over a tensor with a few outliers.
+constexpr double kUnknownQuantizer = 0.05;
+
+}  // namespace
+
+OpenedGraph open_up(const onnx::Model& source, Ort& engine, const TensorMap& feeds) {
+  OpenedGraph opened{source};
+  opened.not_taken = onnx::inline_control_flow(
+      opened.model, [&](const onnx::Model& before, const std::string& name) {
+        return evaluate_value(engine, widen(before).model, widen(feeds), name);
+      });
+  onnx::expand_integer_operators(opened.model);
+  return opened;
+}
+
+WideGraph widen(onnx::Model opened) {
+  WideGraph wide{std::move(opened)};
+  wide.narrow = onnx::widen_floats(wide.model);
+  onnx::use_float_kernels(wide.model);
+  return wide;
+}
+
+TensorMap widen(TensorMap feeds) {
+  for (auto& [name, tensor] : feeds) {
+    if (onnx::is_narrow_float(onnx::element_type_of(tensor.dtype)))
+      tensor = converted(tensor, DType::f32);
+  }
+  return feeds;
+}
+
+ExactGraph make_exact(const WideGraph& wide, const WeightMap& weights,
+                      const KnownConstants& constants) {
+  ExactGraph exact{wide.model};
+  for (const onnx::StoredWeight& stored : weights.stored()) {
+    const std::string name =
+        wide.narrow.contains(stored.name) ? onnx::stored_name(stored.name) : stored.name;
+    if (name != stored.name && element_count(stored.shape) == 1) {
+      const auto original = constants.original(stored.at(0), stored.floats.dtype);
+      if (original)
+        exact.model.graph.constants[name] =
+            onnx::Constant::from(make_tensor(stored.shape, {static_cast<float>(*original)}));
+      // An epsilon is too small a part of its sum for its rounding to matter.
+      if (original || std::abs(stored.at(0)) < 2e-3) continue;
+    }
+    if (const double doubt = weights.uncertainty(stored); doubt > 0)
+      exact.uncertainties[name] = doubt;
+  }
+  onnx::bypass_quantizers(exact.model);
+  for (const onnx::Node& node : exact.model.graph.nodes) {
+    if (!onnx::quantizes_activations(node) &&
+        !onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"}))
+      continue;
+    exact.opaque.push_back(node.label() + " (" + node.op + ")");
+    for (const std::string& input : node.reads()) exact.uncertainties[input] = kUnknownQuantizer;
+  }
+  return exact;
+}
+
+TensorMap emulate(onnx::Model opened, Ort& engine, const TensorMap& feeds) {
+  onnx::widen_floats(opened, true);
+  return engine.run_once(std::move(opened), widen(feeds), Ort::Weights::fed);
+}
+
+bool uses_narrow_floats(const onnx::Model& model) {
+  onnx::Model copy = model;
+  return !onnx::widen_floats(copy).empty();
+}
+
+}  // namespace driftline

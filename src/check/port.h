@@ -1,0 +1,30 @@
+// Replays the reference against the port's structure, and names what is wrong with it.
+#pragma once
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "check/candidate.h"
+#include "check/outputs.h"
+#include "check/reproducer.h"
+#include "diagnose/diagnose.h"
+
+namespace driftline {
+
+struct PortResult {
+  std::vector<Finding> findings;
+  std::optional<Reproduction> reproduction;  // of the first finding
+  std::int64_t operations = 0;
+  std::vector<std::string> unjudged;
+  std::vector<std::string> unexercised;
+  std::unordered_map<std::string, ValueId> aligned;  // by the candidate's names
+};
+
+PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact,
+                      WeightMap& weights, const KnownConstants& constants,
+                      const PreparedInputs& inputs, const Outputs& outputs);
+
+// The weights, buffers and tensors made from weights alone that live operations read.
+std::vector<ValueId> live_weights(const ReferenceGraph& graph);
+
+}  // namespace driftline

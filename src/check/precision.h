@@ -1,0 +1,50 @@
+// Judges a graph's choice of precision by what its data needs: the range and step of each
+// activation quantizer, and what its narrow floats can hold.
+#pragma once
+#include <span>
+#include <string>
+#include <vector>
+
+#include "check/candidate.h"
+#include "check/engine_finding.h"
+
+namespace driftline {
+
+// Calibration data never has quite the range of other data, so only a step this many times too
+// large, which loses that many of a quantizer's levels, is a fault.
+inline constexpr double kActivationStepMargin = 12;
+
+struct TensorCost {
+  std::string tensor;
+  std::string source;
+  double error = 0;
+};
+
+class PrecisionAudit {
+ public:
+  explicit PrecisionAudit(const WideGraph& graph) : graph_(&graph) {}
+
+  // Call it for each span, in order, while `stepper` still holds the span's tensors.
+  void observe(const Stepper& stepper, std::span<const int> nodes);
+
+  // The largest magnitude of an fp16 value that passes fp16's range; 0 for any other value.
+  [[nodiscard]] double excess(const std::string& tensor) const;
+
+  // Whether the tensor comes from angles that the graph rounds to a narrow type.
+  [[nodiscard]] bool has_narrow_angles(const onnx::Node& node) const;
+
+  std::vector<EngineFinding> findings;
+  std::vector<TensorCost> costs;
+  std::vector<std::pair<std::string, double>> too_large;  // in execution order
+
+ private:
+  void audit_quantizer(const Stepper& stepper, const onnx::Node& node);
+  void audit_angles(const Stepper& stepper, const onnx::Node& node);
+
+  const WideGraph* graph_;
+};
+
+// Whether a softmax reads the value, through additions and moves alone.
+bool feeds_softmax(const onnx::Flow& flow, const std::string& name);
+
+}  // namespace driftline

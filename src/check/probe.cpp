@@ -1,0 +1,340 @@
+#include "check/probe.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "driftline/drift.h"
+#include "graph/inline.h"
+#include "graph/operators.h"
+#include "graph/read.h"
+#include "judge/judge.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// Where the CPU has no fp16 kernel, ONNX Runtime computes the value in fp32 under this name.
+constexpr std::string_view kWidenedPrefix = "InsertedPrecisionFreeCast_";
+constexpr int kMostRounds = 4;
+constexpr double kProductGain = 4;  // for the order of a long sum
+constexpr double kInputNoise = 0x1p-17;
+// Fused integer kernels round at other places than the source graph does.
+constexpr double kQuantizedStep = 0x1p-7;
+
+// What lies between a value and the last values that were the same in both graphs.
+struct History {
+  int nodes = 0;
+  int quantizers = 0;
+  bool product = false;
+  std::set<std::string> suspects;  // those of the last values that disagreed
+};
+
+class Round {
+ public:
+  Round(Ort& engine, const WideGraph& wide, const onnx::Flow* real, const TensorMap& feeds,
+        std::set<std::string>& unshared)
+      : flow_(wide.model),
+        written_(engine, flow_, widen(feeds), Ort::Weights::fed),
+        unshared_(unshared),
+        result_{PrecisionAudit(wide)} {
+    for (const auto& [name, type] : wide.narrow)
+      coarse_step_ = std::max(coarse_step_, rounding_step(onnx::dtype_of(type).value()));
+    if (real == nullptr) return;
+    real_.emplace(engine, *real, feeds, Ort::Weights::stored);
+    if (std::ranges::any_of(real->model().graph.nodes, onnx::quantizes_activations))
+      coarse_step_ = std::max(coarse_step_, kQuantizedStep);
+    for (const int index : flow_.live()) {
+      for (const std::string& name : flow_.node(index).outputs) add_namesake(name, *real);
+    }
+  }
+
+  // Returns false if a name turned out to mean something else in the optimised graph.
+  bool run() {
+    const auto stages = flow_.stages();
+    for (auto stage = stages.begin(); stage != stages.end();) {
+      std::vector<std::string> names;
+      for (int count = written_.levels_per_span(); count > 0 && stage != stages.end();
+           --count, ++stage)
+        names.insert(names.end(), stage->begin(), stage->end());
+      run_span(written_.missing(names));
+      written_.release([&](const std::string& name) {
+        return flow_.value(name).last_use < stage - stages.begin();
+      });
+    }
+    // If the next values agree when computed from the real one, that one is truly wrong. If none
+    // does, the optimiser may only have reused its name.
+    bool settled = !renamed_;
+    for (auto& [name, finding] : suspects_) {
+      if (confirmed_.contains(name) || flow_.value(name).is_output ||
+          finding.fault.cause == "overflow") {
+        result_.findings.push_back(std::move(finding));
+      } else {
+        unshared_.insert(name);
+        settled = false;
+      }
+    }
+    return settled;
+  }
+
+  [[nodiscard]] Probe& result() { return result_; }
+  [[nodiscard]] const Stepper& real() const { return real_.value(); }
+
+ private:
+  void add_namesake(const std::string& name, const onnx::Flow& real) {
+    if (name.empty() || unshared_.contains(name)) return;
+    const bool angle = result_.precision.has_narrow_angles(*flow_.producer(name));
+    if (flow_.value(name).basis != Basis::activation && !flow_.value(name).is_output && !angle)
+      return;
+    for (const std::string& other : {name, std::string(kWidenedPrefix) + name}) {
+      if (real.producer(other) == nullptr ||
+          (real.value(other).consumers.empty() && !real.value(other).is_output))
+        continue;
+      namesakes_[name] = other;
+      awaited_.insert(other);
+      return;
+    }
+  }
+
+  // A few products at a time, since a whole convolutional network may have no namesake inside.
+  void compute_real(const std::vector<std::string>& names) {
+    const onnx::Flow& flow = real_->flow();
+    std::vector<std::string> part;
+    int products = 0;
+    for (const int index : real_->missing(names)) {
+      const onnx::Node& node = flow.node(index);
+      if (flow.value(node.outputs[0]).basis == Basis::activation &&
+          !flow.value(node.outputs[0]).consumers.empty())
+        part.push_back(node.outputs[0]);
+      products += onnx::product_count(node);
+      if (products < 12) continue;
+      real_->compute(std::exchange(part, {}));
+      release_real();
+      products = 0;
+    }
+    real_->compute(names);
+  }
+
+  void release_real() {
+    real_->release([&](const std::string& name) { return !awaited_.contains(name); });
+  }
+
+  TensorMap real_values(const std::vector<int>& nodes) {
+    std::vector<std::string> ours;
+    std::vector<std::string> theirs;
+    for (const int index : nodes) {
+      for (const std::string& name : flow_.node(index).outputs) {
+        if (!namesakes_.contains(name) || written_.find(name) != nullptr) continue;
+        ours.push_back(name);
+        theirs.push_back(namesakes_[name]);
+      }
+    }
+    if (theirs.empty()) return {};
+    compute_real(theirs);
+    TensorMap values;
+    for (std::size_t i = 0; i < ours.size(); ++i) {
+      awaited_.erase(theirs[i]);
+      const Tensor* tensor = real_->find(theirs[i]);
+      if (tensor == nullptr) continue;
+      const bool integer_product =
+          tensor->dtype == DType::i32 && !flow_.producer(ours[i])->origin.empty();
+      values[ours[i]] = integer_product ? converted(*tensor, DType::f32) : *tensor;
+    }
+    release_real();
+    return widen(values);
+  }
+
+  void run_span(const std::vector<int>& nodes) {
+    TensorMap imposed = real_values(nodes);
+    TensorMap own;
+    try {
+      own = written_.advance(nodes, imposed);
+    } catch (const SpanFailure& failure) {
+      if (failure.lost || imposed.empty()) throw;
+      own = written_.advance(nodes);  // a namesake of another type or shape
+    }
+    result_.precision.observe(written_, nodes);
+    noisy_.reset();
+    for (const int index : nodes) {
+      const History before = history_of(index);
+      for (const std::string& name : flow_.node(index).outputs) {
+        histories_[name] = before;
+        if (!imposed.contains(name) || !own.contains(name)) continue;
+        histories_[name] = {};
+        if (own[name].shape != imposed[name].shape || own[name].dtype != imposed[name].dtype) {
+          if (!flow_.value(name).is_output) renamed_ = unshared_.insert(name).second || renamed_;
+          if (flow_.value(name).is_output) suspect(name, own[name], 1, 0);
+        } else if (const auto [error, floor, excess, _] =
+                       judge(name, own[name], imposed, before, nodes);
+                   excess <= 1) {
+          confirmed_.insert(before.suspects.begin(), before.suspects.end());
+        } else {
+          suspect(name, own[name], error, floor);
+        }
+      }
+    }
+  }
+
+  History history_of(int index) {
+    History history;
+    for (const std::string& name : flow_.reads(index)) {
+      if (flow_.value(name).basis != Basis::activation) continue;
+      const History& input = histories_[name];
+      history.nodes = std::max(history.nodes, input.nodes);
+      history.quantizers = std::max(history.quantizers, input.quantizers);
+      history.product |= input.product;
+      history.suspects.insert(input.suspects.begin(), input.suspects.end());
+    }
+    history.nodes += onnx::is_movement(flow_.node(index)) ? 0 : 1;
+    history.quantizers += onnx::quantizes_activations(flow_.node(index)) ? 1 : 0;
+    history.product |= onnx::product_count(flow_.node(index)) > 0;
+    return history;
+  }
+
+  Judgement judge(const std::string& name, const Tensor& own, const TensorMap& imposed,
+                  const History& history, const std::vector<int>& nodes) {
+    const Tensor& real = imposed.at(name);
+    if (identical(own, real) || result_.precision.has_narrow_angles(*flow_.producer(name)))
+      return {};
+    if (!is_float(own.dtype)) {
+      const Drift drift = measure_drift(own, real);
+      // Codes may round the other way at a tie, and an index may too once rounding precedes it.
+      const bool codes = history.quantizers > 0 && own.dtype != DType::i64;
+      const double rms =
+          static_cast<double>(drift.error_norm) / std::sqrt(static_cast<double>(drift.count));
+      if (codes)
+        return {drift.relative_l2(), 0,
+                rms / (history.quantizers + (coarse_step_ > 0 ? history.nodes : 0))};
+      return {drift.relative_l2(), 0, history.nodes > 1 ? 0.0 : 2.0};
+    }
+    const double length = std::sqrt(std::max(history.nodes, 1));
+    const double step = length * std::max(kFloatStep * (history.product ? kProductGain : 1),
+                                          coarse_step_ * kCoarseMargin / kFloatMargin);
+    const Ignored ignored{.masked = feeds_softmax(flow_, name)};
+    const Profile error = profile_error(own, real, ignored);
+    Judgement result{error.error(), step, worst_ratio(error, step) / kFloatMargin};
+    if (result.agrees() || error.disagreeing > 0) return result;
+    // The span may be ill-conditioned: see how far noise on its inputs moves it.
+    const double noise = std::max(kInputNoise, coarse_step_);
+    if (!noisy_)
+      noisy_ =
+          written_.try_out(nodes, disturbed(written_.held(), noise), disturbed(imposed, noise));
+    if (noisy_->at(name).shape != own.shape) return result;
+    const Profile floor = profile_error(own, noisy_->at(name), ignored);
+    const double scale = step / noise;
+    return {result.error, std::max(step, floor.error() * scale),
+            worst_ratio(error, step, &floor, scale) / kFloatMargin};
+  }
+
+  [[nodiscard]] TensorMap disturbed(TensorMap values, double noise) const {
+    for (auto& [name, tensor] : values) {
+      if (tensor.dtype != DType::f32 || flow_.value(name).basis != Basis::activation) continue;
+      std::minstd_rand random(static_cast<std::uint32_t>(flow_.value(name).producer + 2));
+      std::vector<float> moved = Floats(tensor).copy();
+      for (float& value : moved)
+        value *=
+            static_cast<float>(1 + (noise * ((static_cast<double>(random() % 2001) / 1000) - 1)));
+      tensor = make_tensor(tensor.shape, std::move(moved));
+    }
+    return values;
+  }
+
+  void suspect(const std::string& name, const Tensor& own, double error, double floor) {
+    const auto is_start = [&](const std::string& input) {
+      return flow_.value(input).basis != Basis::activation || namesakes_.contains(input);
+    };
+    EngineFinding finding{{.node = flow_.producer(name)->label(),
+                           .cause = "optimizer",
+                           .error = error,
+                           .floor = floor},
+                          name};
+    std::string largest;
+    for (const int index : flow_.ancestors({&name, 1}, is_start)) {
+      const onnx::Node& node = flow_.node(index);
+      if (std::ranges::count(finding.fault.nodes, node.label()) == 0)
+        finding.fault.nodes.push_back(node.label());
+      if (onnx::product_count(node) > 0 || !onnx::is_movement(node))
+        finding.fault.node = node.label();
+      for (const std::string& value : {node.input(0), node.input(1), node.outputs[0]}) {
+        if (largest.empty() && result_.precision.excess(value) > 0) largest = value;
+      }
+    }
+    if (!largest.empty()) {
+      finding.tensor = largest;
+      finding.fault.node = flow_.producer(largest)->label();
+      finding.fault.cause = "overflow";
+      finding.fault.proven = true;
+      finding.fault.arithmetic = "fp16";
+      finding.fault.summary = "values overflow fp16";
+      finding.fault.explanation =
+          fmt::format("they reach {:.3g}, and fp16 ends at 65504; keep this part in fp32",
+                      result_.precision.excess(largest));
+      finding.fault.proof = "the same nodes on the same inputs stay finite in fp32";
+    }
+    if (suspects_.empty()) finding.reproduction = cut_out(written_, name, is_start, own);
+    histories_[name].suspects = {name};
+    suspects_.emplace_back(name, std::move(finding));
+  }
+
+  onnx::Flow flow_;
+  Stepper written_;
+  std::optional<Stepper> real_;
+  std::set<std::string>& unshared_;
+  Probe result_;
+  double coarse_step_ = 0;
+  std::unordered_map<std::string, std::string> namesakes_;
+  std::set<std::string> awaited_;  // real values not yet compared
+  std::unordered_map<std::string, History> histories_;
+  std::optional<TensorMap> noisy_;
+  std::vector<std::pair<std::string, EngineFinding>> suspects_;
+  std::set<std::string> confirmed_;
+  bool renamed_ = false;
+};
+
+void confirm_same_run(const Stepper& probed, const RealRun& real, Probe& probe) {
+  double worst = 0;
+  for (const auto& [name, untouched] : real.outputs) {
+    const Tensor* exposed = probed.find(name);
+    if (exposed == nullptr || identical(*exposed, untouched)) continue;
+    const double error =
+        exposed->shape == untouched.shape ? profile_error(untouched, *exposed).error() : 1;
+    worst = std::max(worst, error);
+    if (error >
+        kFloatMargin * kFloatMargin * std::max(kFloatStep, rounding_step(untouched.dtype) / 64)) {
+      probe.blind_spots.push_back(fmt::format(
+          "the untouched run ({} is {} off once tensors are exposed)", name, scientific(error)));
+    }
+  }
+  if (worst > 0 && probe.blind_spots.empty())
+    probe.notes.push_back("exposing tensors moved the outputs by " + scientific(worst));
+}
+
+}  // namespace
+
+Probe probe_real_run(Ort& engine, const WideGraph& wide, const RealRun& real,
+                     const TensorMap& feeds) {
+  std::set<std::string> unshared;
+  if (real.optimized.empty()) {
+    Round round(engine, wide, nullptr, feeds, unshared);
+    round.run();
+    return std::move(round.result());
+  }
+  onnx::Model optimized =
+      onnx::read_model(real.optimized, wide.model.files[0]->path().parent_path() / ".");
+  onnx::inline_functions(optimized);
+  const onnx::Flow flow(optimized);
+  for (int count = 1;; ++count) {
+    Round round(engine, wide, &flow, feeds, unshared);
+    const bool settled = round.run();
+    if (!settled && count < kMostRounds) continue;
+    if (!settled)
+      round.result().blind_spots.emplace_back(
+          "the optimised graph (it could not be aligned with the source graph)");
+    confirm_same_run(round.real(), real, round.result());
+    return std::move(round.result());
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,26 @@
+// Probes the run that the user really gets, and holds it against the graph as written.
+//
+// Exposing a tensor blocks fusion, so we expose the tensors of the engine's own optimised graph,
+// and confirm that its outputs keep every bit. Where a value of that graph has a namesake in the
+// source graph, the source's nodes run on the real inputs in fp32, and the two are compared. So
+// what the optimiser or a low-precision kernel gets wrong shows at the place where it does.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "check/precision.h"
+
+namespace driftline {
+
+struct Probe {
+  PrecisionAudit precision;
+  std::vector<EngineFinding> findings;  // `overflow`, or `optimizer` until bisection says more
+  std::vector<std::string> blind_spots;
+  std::vector<std::string> notes;
+};
+
+// With an emulated run there is nothing real to probe, and only the precision is audited.
+Probe probe_real_run(Ort& engine, const WideGraph& wide, const RealRun& real,
+                     const TensorMap& feeds);
+
+}  // namespace driftline

@@ -1,0 +1,81 @@
+// driftline check REFERENCE CANDIDATE
+#include <limits>
+#include <memory>
+
+#include "cli/model_options.h"
+#include "driftline/error.h"
+
+namespace driftline {
+namespace {
+
+constexpr double kUnset = -std::numeric_limits<double>::max();
+
+struct Arguments {
+  CheckRequest request;
+  std::string candidate;
+  std::string reproducer;
+  double max_kl = kUnset;
+  double max_error = kUnset;
+  double min_top1 = kUnset;
+};
+
+std::optional<double> limit(const std::string& flag, double value, double most) {
+  if (value == kUnset) return std::nullopt;
+  if (!(value >= 0 && value <= most))
+    throw Error(flag + " is out of range")
+        .help(most == 1 ? "give a share from 0 to 1" : "give a number from 0 up");
+  return value;
+}
+
+}  // namespace
+
+Command check_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  CheckRequest& request = arguments->request;
+  Command command{
+      "check",
+      "Find the operation where an ONNX port goes wrong, and why",
+      "  driftline check distilbert/distilgpt2 model.onnx\n"
+      "  driftline check ./checkpoint model.onnx --prompt \"The capital of France is\"\n"
+      "  driftline check net.py:build net.onnx --inputs inputs.npz --reproducer bug/",
+      {{"REFERENCE", &request.reference.name, "",
+        "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
+       {"CANDIDATE", &arguments->candidate, "", "An ONNX file"}}};
+  add_model_options(command.options, request.reference, request.inputs, request.engine);
+  command.options.insert(command.options.end(),
+                         {{"--max-kl", &arguments->max_kl, "X",
+                           "Fail a faithful port whose mean KL per token, in nats, is higher"},
+                          {"--max-error", &arguments->max_error, "X",
+                           "Fail a faithful port whose output error (relative L2) is higher"},
+                          {"--min-top1", &arguments->min_top1, "X",
+                           "Fail a faithful port whose top-1 agreement, from 0 to 1, is lower"},
+                          {"--reproducer", &arguments->reproducer, "DIR",
+                           "Write the first fault's subgraph, its test data and a script there"}});
+  command.inputs = [arguments] {
+    return files_read({arguments->request.reference.name, arguments->candidate},
+                      arguments->request.inputs);
+  };
+  command.run = [arguments](const CommonOptions& common) {
+    CheckRequest full = arguments->request;
+    full.candidate = arguments->candidate;
+    full.reproducer = arguments->reproducer;
+    constexpr double kAny = std::numeric_limits<double>::max();
+    full.gate = {limit("--max-kl", arguments->max_kl, kAny),
+                 limit("--max-error", arguments->max_error, kAny),
+                 limit("--min-top1", arguments->min_top1, 1)};
+    finish_engine_options(full.engine, common);
+    for (const auto& input : full.reproducer.empty() ? std::vector<std::filesystem::path>()
+                                                     : files_read({full.candidate}, full.inputs)) {
+      if (std::error_code ignored; std::filesystem::equivalent(
+              std::filesystem::absolute(input, ignored).parent_path(), full.reproducer, ignored)) {
+        throw Error("the reproducer would overwrite an input")
+            .at(input)
+            .help("name another folder");
+      }
+    }
+    return finish(check(full), common);
+  };
+  return command;
+}
+
+}  // namespace driftline

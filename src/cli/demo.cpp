@@ -1,0 +1,64 @@
+// driftline demo
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "reference/reference.h"
+#include "report/json_report.h"
+#include "support/cleanup.h"
+#include "support/progress.h"
+
+namespace driftline {
+namespace {
+
+Json export_models(const std::filesystem::path& folder) {
+  show_progress("exporting a small model");
+  Arena arena;
+  return Reference(arena).call({{"call", "demo"}, {"folder", folder}});
+}
+
+int run_demo(const CommonOptions& common) {
+  const TemporaryPath scratch = TemporaryPath::scratch_folder();
+  const Json made = export_models(scratch.path());
+  const std::string title = made.at("title");
+  const std::string module = made.at("module");
+  const auto check_file = [&](const std::string& introduction, const std::string& file) {
+    print(fmt::format("{}\n\n$ driftline check {} {}\n", introduction,
+                      made.at("shown").get<std::string>(), file),
+          common);
+    const Report report = check({.reference = {made.at("reference")},
+                                 .candidate = scratch.path() / file,
+                                 .engine = {.threads = common.threads}});
+    print_report(report, common);
+    return report;
+  };
+  const Report healthy = check_file("We exported " + title + " to ONNX.", "healthy.onnx");
+  const Report faulty = check_file(
+      "\nThen we dropped the attention scale from " + module + " in the graph.", "faulty.onnx");
+  const bool found = faulty.faults.size() == 1 && faulty.faults[0].modules == std::vector{module};
+  const bool worked = healthy.verdict == Verdict::pass && found;
+  print(worked ? "\nThe check found the planted fault, and blamed nothing else.\n"
+               : "\nThat is not what should have happened; please report it.\n",
+        common);
+  if (!common.json.empty()) {
+    Json json = report_json(faulty);
+    json["healthy"] = report_json(healthy);
+    write_json(common.json, json);
+  }
+  return worked ? 0 : 1;
+}
+
+}  // namespace
+
+Command demo_command() {
+  return {"demo",
+          "Export a small model, plant a fault in it, and watch `check` find it",
+          "  driftline demo\n  HF_HUB_OFFLINE=1 driftline demo    with a built-in model, unless "
+          "the real one is cached",
+          {},
+          {},
+          run_demo};
+}
+
+}  // namespace driftline

@@ -1,0 +1,58 @@
+#include "cli/model_options.h"
+
+#include "driftline/error.h"
+#include "graph/read.h"
+#include "support/text.h"
+
+namespace driftline {
+
+void add_model_options(std::vector<Option>& options, ReferenceSource& reference,
+                       InputRequest& inputs, EngineRequest& engine) {
+  options.insert(
+      options.end(),
+      {{"--inputs", &inputs.file, "FILE",
+        "npz, safetensors, Polygraphy JSON or a trace, keyed by argument name; or text, one prompt "
+        "a line"},
+       {"--prompt", &inputs.prompts, "TEXT", "A prompt; repeat it for a padded batch"},
+       {"--image", &inputs.images, "FILE", "A picture, for the reference's image processor"},
+       {"--audio", &inputs.sounds, "FILE", "A sound, for the reference's feature extractor"},
+       {"--seed", &inputs.seed, "N", "The seed of inputs that are made up (default: 0)"},
+       {"--revision", &reference.revision, "REV",
+        "The branch, tag or commit of a Hugging Face reference"},
+       {"--trust-remote-code", &reference.trust_remote_code, "",
+        "Run code that comes with a Hugging Face reference"},
+       {"--provider", &engine.provider, "NAME",
+        "The execution provider; only cpu, the default, is supported"},
+       {"--ort-library", &engine.library, "FILE",
+        "The libonnxruntime to test (default: the one in your onnxruntime package)"},
+       {"--timeout", &engine.timeout, "SECONDS",
+        "How long the engine may be silent before it counts as hung (default: 600)"}});
+}
+
+void finish_engine_options(EngineRequest& engine, const CommonOptions& common) {
+  engine.threads = common.threads;
+  if (!(engine.timeout > 0)) throw Error("--timeout must be above 0").help("give it in seconds");
+  if (const std::string name = lower_case(engine.provider);
+      name != "cpu" && name != "cpuexecutionprovider") {
+    throw Error("provider `" + engine.provider + "` is not supported")
+        .help("leave out --provider to check on the CPU");
+  }
+}
+
+std::vector<std::filesystem::path> files_read(const std::vector<std::string>& models,
+                                              const InputRequest& inputs) {
+  std::vector<std::filesystem::path> paths{inputs.file};
+  paths.insert(paths.end(), inputs.images.begin(), inputs.images.end());
+  paths.insert(paths.end(), inputs.sounds.begin(), inputs.sounds.end());
+  for (const std::string& model : models) {
+    paths.insert(paths.end(), {model, model.substr(0, model.rfind(':'))});
+    if (!onnx::looks_like_model(model)) continue;
+    try {
+      for (const auto& file : onnx::read_model(model).files) paths.push_back(file->path());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the command itself reports it
+    }
+  }
+  return paths;
+}
+
+}  // namespace driftline

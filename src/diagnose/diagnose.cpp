@@ -1,0 +1,175 @@
+#include "diagnose/diagnose.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "diagnose/evidence.h"
+#include "graph/operators.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+struct Cause {
+  std::string_view name;
+  void (*suspect)(Inquiry&, const Propose&);
+  // A wrong mask is also an offset, and a wrong bias is also a wrong weight. A cause therefore
+  // implies those of a higher tier, and has only those of its own as rivals.
+  int tier;
+};
+
+constexpr auto kCauses = std::to_array<Cause>({
+    {"quantization", suspect_quantization, 0},
+    {"mask", suspect_mask, 1},
+    {"position", suspect_position, 2},
+    {"epsilon", suspect_epsilon, 3},
+    {"softcap", suspect_softcap, 3},
+    {"activation", suspect_activation, 3},
+    {"padding", suspect_padding, 3},
+    {"routing", suspect_routing, 3},
+    {"head-mapping", suspect_head_mapping, 3},
+    {"scale", suspect_scale, 3},
+    {"rope", suspect_rope, 4},
+    {"offset", suspect_offset, 5},
+    {"weights", suspect_weights, 6},
+    {"zeros", suspect_zeros, 7},
+    {"layout", suspect_layout, 8},
+    {"overflow", suspect_overflow, 9},
+    {"scale", suspect_scale_by_token, 10},
+});
+
+// A rival that leaves this many times the error has failed, even if that is within the margin.
+constexpr double kClearlyWorse = 2;
+
+struct Held {
+  std::string_view cause;
+  Hypothesis hypothesis;
+  Judgement judgement;
+};
+
+// The hypotheses of the first tier in which any holds, best first.
+std::vector<Held> examine(Inquiry& inquiry) {
+  std::vector<Held> held;
+  int tier = 0;
+  for (const Cause& cause : kCauses) {
+    if (!held.empty() && cause.tier != tier) break;
+    tier = cause.tier;
+    cause.suspect(inquiry, [&](Hypothesis hypothesis) {
+      const auto judgement = inquiry.judge(hypothesis);
+      if (!judgement || !judgement->agrees()) return false;
+      held.push_back({cause.name, std::move(hypothesis), *judgement});
+      return true;
+    });
+  }
+  const auto error = [](const Held& one) { return std::max(one.judgement.error, kFloatStep); };
+  const double least = held.empty() ? 0 : error(std::ranges::min(held, {}, error));
+  std::erase_if(held, [&](const Held& one) { return error(one) > kClearlyWorse * least; });
+  return held;
+}
+
+std::string arithmetic_name(double uncertainty) {
+  if (uncertainty == rounding_step(DType::f16)) return "fp16";
+  if (uncertainty == rounding_step(DType::bf16)) return "bf16";
+  return uncertainty > 0 ? "the weights'" : "fp32";
+}
+
+// The operations that hold the fault when no cause says which: the arithmetic if there is any.
+std::vector<int> suspects(const Inquiry& inquiry) {
+  if (!inquiry.found.local) return {inquiry.found.operations[0]};
+  std::vector<int> operations = inquiry.operations();
+  std::erase_if(operations, [&](int index) { return inquiry.operation(index).is_movement(); });
+  return operations.empty() ? inquiry.operations() : operations;
+}
+
+}  // namespace
+
+Finding Diagnoser::diagnose(const Divergence& divergence) {
+  Inquiry inquiry(at_, divergence, weights_, config_, recalled_);
+  const bool comparable = divergence.local && divergence.own.size() == divergence.end.tensor.size();
+  const std::vector<Held> held = comparable ? examine(inquiry) : std::vector<Held>();
+  const Hypothesis hypothesis = held.empty() ? Hypothesis() : held[0].hypothesis;
+  Fault fault{.node = choose_node(divergence, hypothesis),
+              .summary = hypothesis.summary,
+              .explanation = hypothesis.explanation,
+              .parameters = hypothesis.parameters,
+              .error = divergence.judgement.error,
+              .floor = divergence.judgement.floor,
+              .arithmetic = arithmetic_name(divergence.uncertainty)};
+  for (const int index : divergence.nodes) {
+    const std::string label = inquiry.flow.node(index).label();
+    if (std::ranges::count(fault.nodes, label) == 0) fault.nodes.push_back(label);
+  }
+  if (comparable) fault.evidence = describe_evidence(inquiry);
+  if (!held.empty()) {
+    fault.cause = held[0].cause;
+    fault.proven = held.size() == 1 && !hypothesis.untested;
+    if (held.size() > 1)
+      fault.explanation +=
+          fmt::format("; but {} fits as well: {}", held[1].cause, held[1].hypothesis.summary);
+    if (!hypothesis.untested) {
+      fault.proof = fmt::format("with {}{}, the reference matches here to {}", hypothesis.repair,
+                                hypothesis.fitted ? ", fitted on half of the values" : "",
+                                scientific(held[0].judgement.error));
+    }
+  }
+
+  const std::vector<int> operations =
+      hypothesis.operation >= 0 ? std::vector{hypothesis.operation} : suspects(inquiry);
+  const int made_by = at_.graph.values[divergence.end.value].producer;
+  const int index = operations.empty() ? std::max({made_by >= 0 ? made_by : divergence.reader, 0})
+                                       : operations.back();
+  const Operation none;
+  const Operation& operation = at_.graph.operations.empty() ? none : at_.graph.operations[index];
+  std::string module = operation.module;
+  for (const int other : operations)
+    module = other == index ? module : common_module(module, at_.graph.operations[other].module);
+  // Where the candidate does something extra, only its own names can say in which module.
+  const bool extra = std::ranges::all_of(
+      operations, [&](int other) { return at_.graph.operations[other].is_movement(); });
+  for (const int node : divergence.nodes) {
+    if (!extra || inquiry.flow.node(node).label() != fault.node) continue;
+    module = module_named_by(inquiry.flow.node(node), at_.graph).value_or(module);
+  }
+  fault.modules = {module};
+  fault.operation = operation.name;
+  fault.source = operation.source;
+  if (held.empty()) {
+    fault.summary = operations.empty() ? "the candidate changes the result of " + operation.name
+                                       : "the result of " + operation.name + " is wrong";
+    if (!divergence.local)
+      fault.summary = "the two part here and were not aligned again for a long way";
+  }
+  return {fault, index, hypothesis.table};
+}
+
+std::string Diagnoser::choose_node(const Divergence& divergence,
+                                   const Hypothesis& hypothesis) const {
+  if (!hypothesis.node.empty()) return hypothesis.node;
+  const onnx::Flow& flow = at_.window.flow();
+  // Of several factors, the one that the reference has no use for is the wrong one.
+  const auto is_strange = [&](const onnx::Node& node) {
+    return std::ranges::any_of(node.inputs, [&](const std::string& name) {
+      const onnx::Constant* constant = flow.constant(name);
+      const Tensor* held = at_.window.stepper().find(name);
+      const auto number = constant != nullptr
+                              ? constant->tensor()
+                              : (held != nullptr ? std::optional(*held) : std::nullopt);
+      return number && number->size() == 1 &&
+             (number->at(0) == 1 || !constants_.is_known(number->at(0)));
+    });
+  };
+  std::vector<const onnx::Node*> nodes;
+  for (const int index : std::views::reverse(divergence.nodes)) nodes.push_back(&flow.node(index));
+  const auto rank = [&](const onnx::Node* node) {
+    const auto listed_at = std::ranges::find(hypothesis.ops, node->op);
+    const bool listed = listed_at != hypothesis.ops.end();
+    const bool strange = listed && onnx::is_one_of(*node, {"Mul", "Div"}) && is_strange(*node);
+    return std::tuple(!strange, listed_at - hypothesis.ops.begin(), onnx::is_movement(*node),
+                      onnx::product_count(*node) < 2);
+  };
+  return nodes.empty() ? divergence.end.name : std::ranges::min(nodes, {}, rank)->label();
+}
+
+}  // namespace driftline

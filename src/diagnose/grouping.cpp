@@ -1,0 +1,109 @@
+// group_findings and module_named_by of diagnose.h.
+#include <algorithm>
+#include <cmath>
+
+#include "diagnose/diagnose.h"
+
+namespace driftline {
+namespace {
+
+std::string without_digits(std::string text) {
+  std::erase_if(text, [](char c) { return c >= '0' && c <= '9'; });
+  return text;
+}
+
+bool same_parameters(const Fault& a, const Fault& b) {
+  return std::ranges::equal(a.parameters, b.parameters, [](const Parameter& x, const Parameter& y) {
+    const auto near = [](double p, double q) {
+      return std::abs(p - q) <= 0.02 * std::abs(p - 1) + 1e-4 * std::abs(p) &&
+             std::abs(p - q) <= 0.05 * std::abs(p);
+    };
+    // These measure the weights at hand, not the fault.
+    const bool incidental =
+        x.name == "offset_rms" || x.name == "rows" || x.name == "step_ratio" || x.name == "share";
+    return x.name == y.name && (incidental || std::ranges::equal(x.values, y.values, near));
+  });
+}
+
+bool is_repeat(const Fault& first, const Fault& later) {
+  const bool same_place = (!first.source.empty() && first.source == later.source) ||
+                          without_digits(first.modules[0]) == without_digits(later.modules[0]);
+  if (first.node == later.node && first.cause == later.cause) return true;
+  return same_place && first.cause == later.cause &&
+         without_digits(first.summary) == without_digits(later.summary) &&
+         same_parameters(first, later);
+}
+
+// The modules whose activations a mask or table reaches.
+void add_readers(const ReferenceGraph& graph, ValueId value, std::set<std::string>& modules) {
+  for (const int index : graph.values[value].consumers) {
+    const Operation& operation = graph.operations[index];
+    if (graph.is_activation(operation.outputs[0])) {
+      modules.insert(operation.module);
+    } else {
+      for (const ValueId output : operation.outputs) add_readers(graph, output, modules);
+    }
+  }
+}
+
+// A table that is wrong for all its readers is wrong where it is made, if a module is there for
+// that alone, as a rotary embedding's is.
+void blame_table(const ReferenceGraph& graph, ValueId table, Fault& fault) {
+  while (graph.producer(table) != nullptr && graph.producer(table)->is_movement())
+    table = graph.producer(table)->inputs.at(0);
+  const Operation* maker = graph.producer(table);
+  if (maker == nullptr || graph.is_activation(table) ||
+      common_module(maker->module, fault.modules[0]) == maker->module)
+    return;
+  std::set<std::string> readers;
+  add_readers(graph, table, readers);
+  if (readers != std::set(fault.modules.begin(), fault.modules.end())) return;
+  fault.modules = {maker->module};
+  fault.source = maker->source;
+}
+
+}  // namespace
+
+std::vector<Fault> group_findings(std::vector<Finding> findings, const ReferenceGraph& graph) {
+  std::ranges::stable_sort(findings, {}, &Finding::operation);
+  std::vector<Finding> groups;
+  for (Finding& finding : findings) {
+    const auto group = std::ranges::find_if(
+        groups, [&](const Finding& held) { return is_repeat(held.fault, finding.fault); });
+    if (group == groups.end()) {
+      groups.push_back(std::move(finding));
+      continue;
+    }
+    Fault& fault = group->fault;
+    if (std::ranges::count(fault.modules, finding.fault.modules[0]) == 0)
+      fault.modules.push_back(finding.fault.modules[0]);
+    if (std::ranges::count(fault.nodes, finding.fault.node) == 0)
+      fault.nodes.push_back(finding.fault.node);
+  }
+  std::vector<Fault> faults;
+  for (Finding& group : groups) {
+    if (group.table >= 0) blame_table(graph, group.table, group.fault);
+    faults.push_back(std::move(group.fault));
+  }
+  return faults;
+}
+
+std::optional<std::string> module_named_by(const onnx::Node& node, const ReferenceGraph& graph) {
+  const std::string path = node.module_path();
+  // The export may have wrapped the model, or left out its outer modules.
+  const auto dotted = [](const std::string& name) {
+    return name.starts_with('.') ? name : "." + name;
+  };
+  std::optional<std::string> best;
+  for (const int index : graph.live) {
+    const std::string& module = graph.operations[index].module;
+    if (path.empty() || module.empty() || (best && best->size() >= module.size())) continue;
+    if (dotted(path).ends_with(dotted(module)) ||
+        (path.find_first_of("0123456789") != std::string::npos &&
+         dotted(module).ends_with(dotted(path))))
+      best = module;
+  }
+  return best;
+}
+
+}  // namespace driftline

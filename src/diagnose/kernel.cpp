@@ -1,0 +1,105 @@
+#include "diagnose/kernel.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "graph/operators.h"
+#include "graph/write.h"
+#include "judge/profile.h"
+#include "support/cleanup.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// The specification is written in NumPy, for clarity and not for speed.
+constexpr std::int64_t kMostElements = 4'000'000;
+
+// Too plain to get wrong unnoticed, and the usual place of a port's own faults.
+bool is_plain(const onnx::Node& node) {
+  return onnx::is_movement(node) || onnx::is_one_of(node, {"Add", "Sub", "Mul", "Div", "MatMul",
+                                                           "Relu", "Neg", "Shape", "Constant"});
+}
+
+}  // namespace
+
+void test_against_specification(Reference& python, const onnx::Model& subgraph,
+                                const TensorMap& inputs, const Tensor& expected,
+                                const Tensor& actual, const std::string& engine_version,
+                                Fault& fault) {
+  const std::vector<onnx::Node>& nodes = subgraph.graph.nodes;
+  const bool standard =
+      std::ranges::all_of(nodes, [](const onnx::Node& node) { return node.domain.empty(); });
+  if (!standard || expected.size() > kMostElements ||
+      (fault.proven && std::ranges::all_of(nodes, is_plain)))
+    return;
+  const TemporaryPath scratch = TemporaryPath::scratch_folder();
+  onnx::Model closed = subgraph;
+  closed.graph.inputs.clear();
+  for (const auto& [name, tensor] : inputs)
+    closed.graph.constants[name] = onnx::Constant::from(tensor);
+  onnx::write_model(closed, scratch.path() / "span.onnx");
+  try {
+    python.call({{"call", "specification"},
+                 {"model", scratch.path() / "span.onnx"},
+                 {"result", scratch.path() / "result"}});
+  } catch (const Error&) {
+    return;
+  }
+  const MappedFile file(scratch.path() / "result");
+  if (std::ssize(file.bytes()) != expected.size() * 4) return;
+  const Tensor specified{DType::f32, expected.shape, {}, file.bytes().data()};
+  const double error = profile_error(expected, specified, {.masked = true}).error();
+  if (!(error < std::min(1e-3, 0.01 * profile_error(expected, actual, {.masked = true}).error())))
+    return;
+  const auto suspect = std::ranges::find_if_not(nodes, is_plain);
+  const onnx::Node& node = suspect != nodes.end() ? *suspect : nodes.back();
+  fault.node = node.label();
+  fault.cause = "kernel";
+  fault.proven = true;
+  fault.parameters.clear();
+  fault.summary = fmt::format("ONNX Runtime {} computes {} wrongly", engine_version, node.op);
+  fault.explanation =
+      "the graph is right, and the engine disagrees with the ONNX specification on its own inputs";
+  fault.proof = "with the specification's implementation, the same nodes match the reference to " +
+                scientific(error);
+}
+
+Fault locate_crash(Ort& engine, const onnx::Model& model, const TensorMap& feeds,
+                   const std::string& what, const std::string& doing) {
+  const onnx::Flow flow(model);
+  Stepper stepper(engine, flow, feeds, Ort::Weights::stored);
+  try {
+    for (const int index : flow.live()) {
+      show_progress("finding the node that the engine dies in");
+      const std::string& name = flow.node(index).outputs[0];
+      if (name.empty() || flow.value(name).basis == Basis::fixed) continue;
+      stepper.compute({&name, 1});
+      stepper.release([](const std::string&) { return true; });
+    }
+  } catch (const SpanFailure& failure) {
+    const onnx::Node& node = flow.node(failure.nodes.back());
+    if (failure.lost) {
+      return {.modules = {node.module_path()},
+              .node = node.label(),
+              .nodes = {node.label()},
+              .cause = "kernel",
+              .proven = true,
+              .summary = fmt::format("ONNX Runtime {} while running {} node {}", failure.what(),
+                                     node.op, node.label()),
+              .proof = "it does so again with that node alone, unoptimised"};
+    }
+  } catch (
+      const std::out_of_range&) {  // NOLINT(bugprone-empty-catch): it died before there were inputs
+  }
+  return {.modules = {""},
+          .summary = fmt::format("ONNX Runtime {} while {}", what, doing),
+          .explanation =
+              "no node does so alone, which points to the optimiser, memory planning or the size "
+              "of the whole"};
+}
+
+}  // namespace driftline

@@ -1,0 +1,24 @@
+// kernel: the engine computes an operator otherwise than ONNX specifies, or dies in it.
+#pragma once
+#include <functional>
+
+#include "driftline/report.h"
+#include "engines/stepper.h"
+#include "reference/reference.h"
+
+namespace driftline {
+
+// Runs a failing subgraph by the `onnx` package's reference implementation. If that gives the
+// PyTorch reference's result, the graph is right, and `fault` becomes the engine's. It takes two
+// against one, since that implementation has bugs too. Does nothing where it cannot run.
+void test_against_specification(Reference& python, const onnx::Model& subgraph,
+                                const TensorMap& inputs, const Tensor& expected,
+                                const Tensor& actual, const std::string& engine_version,
+                                Fault& fault);
+
+// After a crash or hang in a run of the whole model: runs it a node at a time to find the place.
+// `what` is how the engine ended, and `doing` what it was asked to do.
+Fault locate_crash(Ort& engine, const onnx::Model& model, const TensorMap& feeds,
+                   const std::string& what, const std::string& doing);
+
+}  // namespace driftline

@@ -1,0 +1,157 @@
+#include "diagnose/optimizer.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "judge/profile.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+using Passes = std::vector<std::string>;
+
+// The log names only the container of these rules, but each can be turned off by its own name.
+constexpr auto kRules = std::to_array({"EliminateIdentity",
+                                       "EliminateSlice",
+                                       "UnsqueezeElimination",
+                                       "EliminateDropout",
+                                       "ExpandElimination",
+                                       "CastElimination",
+                                       "CastChainElimination",
+                                       "PreShapeNodeElimination",
+                                       "NoopElimination",
+                                       "DivMulFusion",
+                                       "FuseReluClip",
+                                       "GemmSumFusion",
+                                       "GemmTransposeFusion",
+                                       "NotWhereFusion",
+                                       "ConvAddFusion",
+                                       "ConvMulFusion",
+                                       "ConvBNFusion",
+                                       "Pad_Fusion",
+                                       "MatMul_BatchNormalization_Fusion",
+                                       "LabelEncoderFusion",
+                                       "ClipQuantRewrite",
+                                       "ReluQuantRewrite"});
+
+constexpr double kCured = 0.05;  // the share of the difference that may remain
+constexpr int kMostTakeovers = 6;
+
+class Bisection {
+ public:
+  Bisection(Ort& engine, const std::filesystem::path& file, const TensorMap& feeds,
+            const TensorMap& outputs)
+      : engine_(engine), file_(file), feeds_(feeds) {
+    for (const auto& [name, tensor] : outputs) names_.push_back(name);
+    engine_.open(file_, {.optimize = false});
+    plain_ = engine_.run(feeds_, names_);
+    difference_ = distance(outputs);
+  }
+
+  [[nodiscard]] double difference() const { return difference_; }
+  [[nodiscard]] double remaining() const { return remaining_; }
+
+  // With one pass off, another may take over its nodes, so the list grows until it cures.
+  Passes culprits(Passes fired) {
+    Passes suspects;
+    for (int round = 0; round < kMostTakeovers; ++round) {
+      const std::size_t known = suspects.size();
+      const auto add = [&](const std::string& pass) {
+        if (std::ranges::count(suspects, pass) == 0) suspects.push_back(pass);
+      };
+      for (const std::string& pass : fired) {
+        const bool container = pass.find("RuleBased") != std::string::npos;
+        if (container) std::ranges::for_each(kRules, add);
+        if (!container || round > 0) add(pass);
+      }
+      if (suspects.size() == known) break;
+      if (cures(suspects, &fired)) return shrink(suspects, {});
+    }
+    return {};
+  }
+
+ private:
+  [[nodiscard]] double distance(const TensorMap& outputs) const {
+    double worst = 0;
+    for (const auto& [name, plain] : plain_) {
+      worst = std::max(worst, outputs.at(name).shape == plain.shape
+                                  ? profile_error(plain, outputs.at(name)).error()
+                                  : 1);
+    }
+    return std::min(worst, 1e6);
+  }
+
+  bool cures(const Passes& disabled, Passes* fired = nullptr) {
+    show_progress("bisecting the optimiser");
+    const Passes ran = engine_.open(file_, {.disabled = disabled});
+    if (fired != nullptr) *fired = ran;
+    const double left = distance(engine_.run(feeds_, names_));
+    if (left < kCured * difference_) remaining_ = left;
+    return left < kCured * difference_;
+  }
+
+  // The part of `suspects` that must be off, given that `off` is.
+  Passes shrink(const Passes& suspects, const Passes& off) {
+    if (suspects.size() == 1) return suspects;
+    const auto joined = [](Passes a, const Passes& b) {
+      a.insert(a.end(), b.begin(), b.end());
+      return a;
+    };
+    const auto middle = suspects.begin() + (std::ssize(suspects) / 2);
+    const Passes first(suspects.begin(), middle);
+    const Passes second(middle, suspects.end());
+    if (cures(joined(first, off))) return shrink(first, off);
+    if (cures(joined(second, off))) return shrink(second, off);
+    const Passes needed = shrink(first, joined(second, off));
+    return joined(needed, shrink(second, joined(needed, off)));
+  }
+
+  Ort& engine_;
+  const std::filesystem::path& file_;
+  const TensorMap& feeds_;
+  std::vector<std::string> names_;
+  TensorMap plain_;
+  double difference_ = 0;
+  double remaining_ = 0;
+};
+
+}  // namespace
+
+void blame_engine(Ort& engine, const std::filesystem::path& file, const TensorMap& feeds,
+                  const TensorMap& outputs, const Passes& passes,
+                  const std::vector<Fault*>& faults) {
+  Bisection bisection(engine, file, feeds, outputs);
+  const bool optimiser =
+      bisection.difference() > 1e-5 || (bisection.difference() > 0 && faults[0]->floor < 1e-5);
+  const Passes culprits = optimiser ? bisection.culprits(passes) : Passes();
+  engine.close();
+  for (Fault* fault : faults) {
+    if (!optimiser) {
+      fault->cause = "kernel";
+      fault->summary = "the engine's low-precision kernel gives a wrong result";
+      fault->explanation =
+          "the same nodes, on the same inputs and weights, give another result in fp32, and the "
+          "optimiser plays no part";
+      continue;
+    }
+    fault->proven = !culprits.empty();
+    fault->summary =
+        fmt::format("ONNX Runtime {}'s optimiser changes the result", engine.version());
+    fault->explanation =
+        "the graph as written is right, and no pass that can be turned off by name cures it";
+    if (culprits.empty()) continue;
+    fault->passes = culprits;
+    fault->explanation =
+        fmt::format("{} rewrites {} wrongly", listed(culprits), listed(fault->nodes, 3));
+    fault->proof = fmt::format(
+        "with optimization.disable_specified_optimizers={}, the outputs match the unoptimised run "
+        "to {}",
+        fmt::join(culprits, ";"), scientific(bisection.remaining()));
+  }
+}
+
+}  // namespace driftline

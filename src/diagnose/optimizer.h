@@ -1,0 +1,19 @@
+// optimizer: finds the passes that make the engine's graph differ from the one written.
+#pragma once
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "driftline/report.h"
+#include "engines/ort.h"
+
+namespace driftline {
+
+// `faults` are where the real run, which gave `outputs` after `passes`, parts from the source
+// graph. Sets their cause and proof: `optimizer` with the fewest passes whose absence cures it,
+// or `kernel` if the run is the same with no optimiser.
+void blame_engine(Ort& engine, const std::filesystem::path& file, const TensorMap& feeds,
+                  const TensorMap& outputs, const std::vector<std::string>& passes,
+                  const std::vector<Fault*>& faults);
+
+}  // namespace driftline

@@ -1,0 +1,143 @@
+// position: tokens are given other positions, in a learned table or a rotary one.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "diagnose/rotary.h"
+
+namespace driftline {
+namespace {
+
+struct Numbering {
+  std::string summary;
+  std::function<double(double position, std::int64_t token)> position;
+  std::vector<Parameter> parameters;
+};
+
+std::vector<Numbering> numberings() {
+  std::vector<Numbering> found;
+  for (const double shift : {1, -1, 2, -2, 3, 4}) {
+    found.push_back({fmt::format("positions are shifted by {:+g}", shift),
+                     [shift](double position, auto) { return position + shift; },
+                     {{"shift", {shift}}}});
+  }
+  found.push_back({"every token has position 0", [](double, auto) { return 0.0; }});
+  found.push_back({"positions count padding, or lack their offset",
+                   [](double, auto token) { return static_cast<double>(token); }});
+  return found;
+}
+
+bool try_rotary(Inquiry& inquiry, const Propose& propose) {
+  const Rotaries rotaries(inquiry);
+  return !rotaries.empty() && std::ranges::any_of(numberings(), [&](const Numbering& numbering) {
+    const RotaryVariant variant{[&](const Turn& turn) {
+      return (numbering.position(turn.position, turn.token) - turn.position) * turn.frequency;
+    }};
+    return rotaries.propose(propose, variant,
+                            {.summary = numbering.summary,
+                             .explanation = "those positions give the candidate's rotations",
+                             .repair = "those positions",
+                             .parameters = numbering.parameters});
+  });
+}
+
+// A table read at indices that are not token ids.
+bool try_table(Inquiry& inquiry, const Propose& propose, int index) {
+  const Operation& lookup = inquiry.operation(index);
+  const ValueId indices = lookup.value("indices").value_or(-1);
+  const ValueId result = lookup.outputs[0];
+  const bool positional =
+      lookup.module.find("pos") != std::string::npos || lookup.module.ends_with("wpe");
+  if (!lookup.is({"embedding"}) || (inquiry.graph.is_activation(result) && !positional)) return false;
+  const auto hypothesis = [&](Change change, const std::string& summary,
+                              const std::string& explanation, const std::string& repair) {
+    return Hypothesis{.change = std::move(change),
+                      .summary = summary,
+                      .explanation = explanation,
+                      .repair = repair,
+                      .operation = inquiry.graph.is_activation(result) ? index : -1,
+                      .ops = {"Gather", "Add"},
+                      .table = result};
+  };
+  const Tensor own = inquiry.value(indices);
+  for (const Numbering& numbering : numberings()) {
+    std::vector<double> positions;
+    for (std::int64_t i = 0; i < own.size(); ++i)
+      positions.push_back(std::max(numbering.position(own.at(i), i % own.shape.back()), 0.0));
+    Hypothesis moved = hypothesis(
+        Change().with(indices, make_tensor(own.dtype, own.shape, positions)), numbering.summary,
+        "those rows of the position table give the candidate's values", "those positions");
+    moved.parameters = numbering.parameters;
+    if (propose(moved)) return true;
+  }
+  for (const Inquiry::Operand& operand : inquiry.candidate_operands(own.shape)) {
+    if (!is_float(operand.tensor.dtype) &&
+        propose(hypothesis(Change().with(indices, operand.tensor), "tokens have wrong positions",
+                           "the position table is read at other rows",
+                           "the candidate's positions"))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// A table of positions that is added whole, or after a lookup that the exporter folded away.
+bool try_addend(Inquiry& inquiry, const Propose& propose, int index) {
+  const Operation& sum = inquiry.operation(index);
+  if (!sum.is({"add"})) return false;
+  for (const ValueId input : sum.inputs) {
+    const Value& table = inquiry.graph.values[input];
+    const auto long_axes =
+        std::ranges::count_if(table.shape, [](std::int64_t size) { return size > 1; });
+    if (inquiry.graph.is_activation(input) || long_axes < 2 ||
+        (table.feeds_softmax && !table.from_weights))
+      continue;
+    const auto hypothesis = [&](Change change, const char* summary, const char* explanation,
+                                const char* repair) {
+      return Hypothesis{.change = std::move(change),
+                        .summary = summary,
+                        .explanation = explanation,
+                        .repair = repair,
+                        .operation = index,
+                        .ops = {"Add"},
+                        .table = input};
+    };
+    if (propose(hypothesis(inquiry.filled(input, 0), "the position embedding is missing",
+                           "the error is exactly that table", "the table left out")))
+      return true;
+    // The candidate's table counts only if its rows are the reference's, in other places.
+    const Floats rows(inquiry.value(input));
+    const std::set<float> known(rows.begin(), rows.end());
+    for (const Inquiry::Operand& operand : inquiry.candidate_operands(table.shape)) {
+      const Floats theirs(operand.tensor);
+      const bool moved =
+          std::ranges::count_if(theirs, [&](float value) { return known.contains(value); }) >
+              theirs.size() * 3 / 4 &&
+          std::inner_product(theirs.begin(), theirs.end(), rows.begin(), std::int64_t{0},
+                             std::plus<>(), std::equal_to<>()) < theirs.size() * 3 / 4;
+      if (moved &&
+          propose(hypothesis(Change().with(input, operand.tensor),
+                             "tokens get the embeddings of other positions",
+                             "the candidate's table has the reference's values in other places",
+                             "the candidate's table"))) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void suspect_position(Inquiry& inquiry, const Propose& propose) {
+  if (try_rotary(inquiry, propose)) return;
+  for (const int index : inquiry.found.operations) {
+    if (try_table(inquiry, propose, index)) return;
+  }
+  for (const int index : inquiry.operations()) {
+    if (try_addend(inquiry, propose, index)) return;
+  }
+}
+
+}  // namespace driftline

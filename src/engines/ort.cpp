@@ -1,0 +1,131 @@
+#include "engines/ort.h"
+
+#include <nlohmann/json.hpp>
+
+#include "graph/write.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Smaller constants stay inside the model, where shape inference can read them.
+constexpr std::size_t kLargeConstant = 4096;
+
+Tensor as_bytes(std::string_view bytes) {
+  return {DType::u8,
+          {static_cast<std::int64_t>(bytes.size())},
+          {},
+          reinterpret_cast<const std::byte*>(bytes.data())};
+}
+
+}  // namespace
+
+fs::path library_in_package(const fs::path& package) {
+  if (package.empty()) {
+    throw Error("ONNX Runtime is needed to run the candidate, and is not installed")
+        .help("install it beside driftline: pip install onnxruntime; or pass --ort-library FILE");
+  }
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(package / "capi", ignored)) {
+    if (entry.path().filename().string().starts_with("libonnxruntime.")) return entry.path();
+  }
+  throw Error("the onnxruntime package has no shared library")
+      .at(package)
+      .help("install release 1.20 or later, or pass --ort-library FILE");
+}
+
+Ort::Ort(Arena& arena, OrtSettings settings) : arena_(arena), settings_(std::move(settings)) {}
+
+Json Ort::call(const Json& request) {
+  try {
+    if (std::unique_lock lock(mutex_); !worker_ || interrupted_) {
+      if (interrupted_) throw Error("the engine was interrupted");
+      worker_ = std::make_unique<Worker>(
+          arena_, std::vector{own_executable(), std::string(kOrtWorkerArgument)},
+          std::vector<std::string>{});
+      lock.unlock();
+      const Json load{
+          {"call", "load"}, {"library", settings_.library}, {"threads", settings_.threads}};
+      version_ = worker_->call(load, settings_.timeout).at("version");
+    }
+    return worker_->call(request, settings_.timeout);
+  } catch (const WorkerLost&) {
+    close();
+    throw;
+  }
+}
+
+void Ort::close() {
+  const std::scoped_lock lock(mutex_);
+  worker_.reset();
+}
+
+void Ort::interrupt() {
+  const std::scoped_lock lock(mutex_);
+  interrupted_ = true;
+  if (worker_) worker_->hang_up();
+}
+
+std::vector<std::string> Ort::open(const fs::path& file, const SessionRequest& request) {
+  std::string disabled;
+  for (const std::string& pass : request.disabled) disabled += pass + ";";
+  return call({{"call", "open"},
+               {"path", fs::absolute(file)},
+               {"optimize", request.optimize},
+               {"disabled", disabled},
+               {"save_to", request.save_to}})
+      .at("passes");
+}
+
+TensorMap Ort::run(const TensorMap& feeds, const std::vector<std::string>& outputs) {
+  std::vector<Tensor> shared;
+  Json located = Json::array();
+  for (const auto& [name, tensor] : feeds) {
+    located.push_back({name, arena_.locate(shared.emplace_back(arena_.share(tensor)))});
+  }
+  const Json reply = call({{"call", "run"}, {"feeds", located}, {"outputs", outputs}});
+  const auto tensors = worker_->collect(reply.at("tensors"));
+  TensorMap results;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (const auto& tensor = tensors.at(i)) results[outputs[i]] = *tensor;
+  }
+  return results;
+}
+
+TensorMap Ort::run_once(onnx::Model model, const TensorMap& values, Weights weights,
+                        bool optimize) {
+  TensorMap feeds;
+  for (const onnx::Port& input : model.graph.inputs) feeds[input.name] = values.at(input.name);
+  if (weights == Weights::fed) {
+    std::erase_if(model.graph.constants, [&](const auto& item) {
+      const auto& [name, constant] = item;
+      if (constant.data.size() < kLargeConstant || !onnx::dtype_of(constant.type)) return false;
+      model.graph.inputs.push_back(onnx::Port::of(name, feeds[name] = constant.tensor().value()));
+      return true;
+    });
+  }
+  std::vector<Tensor> shared;
+  Json stored = Json::array();
+  const auto place = [&](const std::string& name, const onnx::Constant& constant) {
+    std::optional<onnx::ExternalPlace> external;
+    if (constant.data.size() < kLargeConstant) return external;
+    const Json bytes = arena_.locate(shared.emplace_back(arena_.share(as_bytes(constant.data))));
+    stored.push_back(
+        {{"name", name}, {"type", constant.type}, {"shape", constant.shape}, {"bytes", bytes}});
+    external = {"shared", 0};
+    return external;
+  };
+  const Tensor encoded = arena_.share(as_bytes(onnx::encode_model(model, place)));
+  call({{"call", "open"},
+        {"model", arena_.locate(encoded)},
+        {"stored", stored},
+        {"optimize", optimize}});
+  std::vector<std::string> outputs;
+  for (const onnx::Port& output : model.graph.outputs) outputs.push_back(output.name);
+  TensorMap results = run(feeds, outputs);
+  model.evict();
+  return results;
+}
+
+}  // namespace driftline

@@ -1,0 +1,70 @@
+// ONNX Runtime, from the user's own installation, in a worker process.
+#pragma once
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "engines/worker.h"
+#include "graph/model.h"
+
+namespace driftline {
+
+// The first argument that makes the driftline program a worker, and that worker's main.
+inline constexpr std::string_view kOrtWorkerArgument = "--serve-onnxruntime";
+int serve_onnxruntime();
+
+// The shared library inside an installed `onnxruntime` package. Throws Error if there is none.
+std::filesystem::path library_in_package(const std::filesystem::path& package);
+
+struct OrtSettings {
+  std::filesystem::path library;
+  int threads = 1;
+  double timeout = 0;  // seconds of silence that count as a hang
+};
+
+struct SessionRequest {
+  bool optimize = true;               // the engine's default; false turns every pass off
+  std::vector<std::string> disabled;  // passes to leave out
+  std::filesystem::path save_to;      // where to save the graph that the engine really runs
+};
+
+// Every method throws WorkerLost if the engine crashes or hangs, and the next call starts a
+// new worker. Errors that the engine reports are thrown as Error.
+class Ort {
+ public:
+  Ort(Arena& arena, OrtSettings settings);
+
+  [[nodiscard]] const std::string& version() const { return version_; }
+
+  // Opens the user's file untouched. Returns the optimiser passes that changed the graph.
+  std::vector<std::string> open(const std::filesystem::path& file, const SessionRequest& request);
+  TensorMap run(const TensorMap& feeds, const std::vector<std::string>& outputs);
+  void close();
+
+  // From another thread: ends the call under way, and fails every later one.
+  void interrupt();
+
+  enum class Weights : std::uint8_t {
+    stored,  // constants, which kernels may repack: the same arithmetic as a whole model
+    fed,     // inputs: quicker to set up, and the same up to rounding
+  };
+
+  // Opens, runs and closes a model held in memory. `values` may hold more than it reads.
+  // Outputs that are not tensors are left out of the result.
+  TensorMap run_once(onnx::Model model, const TensorMap& values, Weights weights,
+                     bool optimize = false);
+
+ private:
+  Json call(const Json& request);
+
+  Arena& arena_;
+  OrtSettings settings_;
+  std::mutex mutex_;  // for replacing the worker, and interrupted_
+  std::unique_ptr<Worker> worker_;
+  bool interrupted_ = false;
+  std::string version_;
+};
+
+}  // namespace driftline

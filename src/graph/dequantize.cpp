@@ -1,0 +1,263 @@
+// The integer half of lower.h.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "graph/flow.h"
+#include "graph/lower.h"
+#include "graph/operators.h"
+
+namespace driftline::onnx {
+namespace {
+
+// Appends the nodes that replace one node. They all keep its name in reports, through `origin`.
+class Rewriter {
+ public:
+  Rewriter(Graph& graph, const Node& replaced) : graph_(graph), replaced_(replaced) {}
+
+  std::string add(const std::string& op, std::vector<std::string> inputs,
+                  std::vector<Attribute> attributes = {}) {
+    graph_.nodes.push_back({.op = op,
+                            .inputs = std::move(inputs),
+                            .outputs = {fresh_name()},
+                            .attributes = std::move(attributes),
+                            .origin = replaced_.label(),
+                            .scope = replaced_.scope});
+    return graph_.nodes.back().outputs[0];
+  }
+
+  std::string constant(DType dtype, Shape shape, const std::vector<double>& values) {
+    std::string name = fresh_name();
+    graph_.constants[name] = Constant::from(make_tensor(dtype, std::move(shape), values));
+    return name;
+  }
+
+  std::string as_float(const std::string& name) {
+    return add("Cast", {name}, {integer("to", element::kFloat)});
+  }
+
+  // Inputs `first` to `first + 2` are codes, scale and zero point.
+  std::string dequantized(std::size_t first, std::int64_t axis = 1) {
+    return dequantized(replaced_.input(first), replaced_.input(first + 1),
+                       replaced_.input(first + 2), axis);
+  }
+
+  std::string dequantized(const std::string& codes, const std::string& scale,
+                          const std::string& zero, std::int64_t axis) {
+    const std::string result =
+        add("DequantizeLinear", {codes, scale, zero}, {integer("axis", axis)});
+    graph_.nodes.back().domain = "com.microsoft";  // has the axis at any opset
+    return result;
+  }
+
+  // The last node added takes over the replaced node's output.
+  void finish() { graph_.nodes.back().outputs[0] = replaced_.outputs[0]; }
+
+  static Attribute integer(const std::string& name, std::int64_t value) {
+    return {.name = name, .kind = Attribute::kInt, .integer = value};
+  }
+
+ private:
+  std::string fresh_name() {
+    return replaced_.outputs[0] + " (" + replaced_.op + " " + std::to_string(++count_) + ")";
+  }
+
+  Graph& graph_;
+  const Node& replaced_;
+  int count_ = 0;
+};
+
+std::vector<Attribute> attributes_without(const Node& node,
+                                          std::initializer_list<std::string_view> names) {
+  std::vector<Attribute> kept = node.attributes;
+  std::erase_if(kept, [&](const Attribute& held) {
+    return std::ranges::find(names, held.name) != names.end();
+  });
+  return kept;
+}
+
+// Returns the position of the output's scale, 0 if the output is float, or -1 for another operator.
+int expand(const Node& node, Rewriter& out) {
+  const std::string plain = node.op.starts_with("QLinear") ? node.op.substr(7) : "";
+  const auto with_bias = [&](std::vector<std::string> inputs, std::size_t position) {
+    if (!node.input(position).empty()) {
+      inputs.push_back(out.add("Mul", {out.as_float(node.input(position)),
+                                       out.add("Mul", {node.input(1), node.input(4)})}));
+    }
+    return inputs;
+  };
+  if (node.integer("channels_last", 0) != 0) return -1;
+  if (plain == "Conv") {
+    out.add(plain, with_bias({out.dequantized(0), out.dequantized(3, 0)}, 8), node.attributes);
+    return 6;
+  }
+  if (plain == "MatMul" || plain == "Add" || plain == "Mul") {
+    out.add(plain, {out.dequantized(0), out.dequantized(3, -1)});
+    return 6;
+  }
+  if (plain == "Sigmoid" || plain == "LeakyRelu" || plain == "Softmax" ||
+      plain.ends_with("AveragePool")) {
+    out.add(plain, {out.dequantized(0)}, attributes_without(node, {"channels_last", "opset"}));
+    return 3;
+  }
+  if (node.op == "QGemm") {
+    const std::int64_t axis = node.integer("transB", 0) != 0 ? 0 : 1;
+    out.add("Gemm", with_bias({out.dequantized(0), out.dequantized(3, axis)}, 6), node.attributes);
+    return node.input(7).empty() ? 0 : 7;
+  }
+  if (node.op == "MatMulIntegerToFloat") {
+    const std::string product =
+        out.add("MatMul", {out.dequantized(node.input(0), node.input(2), node.input(4), -1),
+                           out.dequantized(node.input(1), node.input(3), node.input(5), -1)});
+    if (!node.input(6).empty()) out.add("Add", {product, node.input(6)});
+    return 0;
+  }
+  return -1;
+}
+
+// Follows the integers that a quantizer makes through the nodes that only move them.
+class Bypass {
+ public:
+  explicit Bypass(const Flow& flow) : flow_(flow) {}
+
+  // False if they reach anything that needs integers.
+  bool follow(const std::string& name, const Node& quantizer,
+              std::map<int, const Node*>& ends) const {
+    if (flow_.value(name).is_output) return false;
+    for (const int index : flow_.value(name).consumers) {
+      const Node& node = flow_.node(index);
+      const bool moves = node.op != "Concat" &&
+                         (is_movement(node) || is_one_of(node, {"MaxPool", "Gather", "Resize"}));
+      if (node.op == "DequantizeLinear" || node.op == "Cast") {
+        ends[index] = &quantizer;
+      } else if (!reads_only_shape(node)) {
+        const auto fits = [&](const std::string& made) {
+          return made.empty() || follow(made, quantizer, ends);
+        };
+        if (!moves || node.input(0) != name || !std::ranges::all_of(node.outputs, fits))
+          return false;
+      }
+    }
+    return true;
+  }
+
+  // Quantizers drop a ReLU, or ReLU6, whose bounds their range already enforces.
+  void pass_through(const Node& node, Rewriter& out) const {
+    std::string value = out.add("Identity", {node.input(0)});
+    const Node* maker = flow_.producer(node.input(0));
+    const auto range = quantizer_range(flow_, node);
+    if (range && range->low == 0 && maker != nullptr &&
+        (product_count(*maker) == 1 || maker->op == "Add")) {
+      value = out.add("Relu", {value});
+      if (std::abs(range->high - 6) < 1e-3)
+        out.add("Min", {value, out.constant(DType::f32, {}, {6})});
+    }
+    out.finish();
+  }
+
+  // What the node does to a value that was never rounded: nothing, if its scale is the quantizer's.
+  void undo(const Node& node, const Node& quantizer, Rewriter& out) const {
+    const auto same = [&](std::size_t position) {
+      const Constant* ours = flow_.constant(node.input(position));
+      const Constant* theirs = flow_.constant(quantizer.input(position));
+      return node.input(position) == quantizer.input(position) ||
+             (ours != nullptr && theirs != nullptr && ours->data == theirs->data);
+    };
+    const bool dynamic = quantizer.op == "DynamicQuantizeLinear";
+    std::string value = out.add("Identity", {node.input(0)});
+    if (!dynamic && (node.op == "Cast" || !same(1) || !same(2))) {
+      value = out.add("Div", {value, quantizer.input(1)});
+      if (!quantizer.input(2).empty())
+        value = out.add("Add", {value, out.as_float(quantizer.input(2))});
+      if (!node.input(2).empty()) value = out.add("Sub", {value, out.as_float(node.input(2))});
+    }
+    if (node.op != "Cast" && (dynamic || !same(1) || !same(2)))
+      out.add("Mul", {value, node.input(1)});
+    out.finish();
+  }
+
+ private:
+  const Flow& flow_;
+};
+
+}  // namespace
+
+std::optional<QuantizerRange> quantizer_range(const Flow& flow, const Node& quantizer) {
+  const Constant* scale = flow.constant(quantizer.input(1));
+  const Constant* zero = flow.constant(quantizer.input(2));
+  if (quantizer.op != "QuantizeLinear" || scale == nullptr || element_count(scale->shape) != 1 ||
+      !scale->tensor())
+    return std::nullopt;
+  const auto zeros = zero != nullptr ? zero->tensor() : make_tensor(DType::u8, {}, std::array{0.0});
+  if (!zeros || zeros->size() != 1 || is_float(zeros->dtype)) return std::nullopt;
+  const double count = std::ldexp(1, zero != nullptr ? element_bits(zero->type) : 8);
+  const double lowest = dtype_name(zeros->dtype)[0] == 'i' ? -count / 2 : 0;
+  const double step = scale->tensor()->at(0);
+  return QuantizerRange{step, (lowest - zeros->at(0)) * step,
+                        (lowest + count - 1 - zeros->at(0)) * step};
+}
+
+void expand_integer_operators(Model& model) {
+  for (const Node& node : std::exchange(model.graph.nodes, {})) {
+    Rewriter out(model.graph, node);
+    const int scale = expand(node, out);
+    if (scale < 0) {
+      model.graph.nodes.push_back(node);
+      continue;
+    }
+    if (scale > 0)
+      out.add("QuantizeLinear",
+              {model.graph.nodes.back().outputs[0], node.input(scale), node.input(scale + 1)});
+    out.finish();
+    model.opsets.emplace("com.microsoft", 1);
+  }
+}
+
+void use_float_kernels(Model& model) {
+  for (Node& node : std::exchange(model.graph.nodes, {})) {
+    if (node.op == "MatMulNBits") node.set_integer("accuracy_level", 0);
+    if (!is_one_of(node, {"MatMulInteger", "ConvInteger"})) {
+      model.graph.nodes.push_back(std::move(node));
+      continue;
+    }
+    Rewriter out(model.graph, node);
+    std::vector<std::string> operands;
+    for (std::size_t i = 0; i < 2; ++i) {
+      operands.push_back(out.as_float(node.input(i)));
+      if (!node.input(i + 2).empty())
+        operands[i] = out.add("Sub", {operands[i], out.as_float(node.input(i + 2))});
+    }
+    out.add(node.op == "ConvInteger" ? "Conv" : "MatMul", operands, node.attributes);
+    out.finish();
+  }
+}
+
+void bypass_quantizers(Model& model) {
+  const Model original = model;
+  const Flow flow(original);
+  const Bypass bypass(flow);
+  std::map<int, const Node*> ends;  // the nodes that turn bypassed integers back into floats
+  model.graph.nodes.clear();
+  for (const int index : flow.live()) {
+    const Node& node = flow.node(index);
+    Rewriter out(model.graph, node);
+    std::map<int, const Node*> own;
+    const bool quantizer = is_one_of(node, {"QuantizeLinear", "DynamicQuantizeLinear"});
+    if (quantizer && bypass.follow(node.outputs[0], node, own)) {
+      ends.merge(own);
+      bypass.pass_through(node, out);
+      // A dynamic quantizer's scale becomes 1, and its zero point 0.
+      for (std::size_t i = 1; i < node.outputs.size(); ++i) {
+        model.graph.constants[node.outputs[i]] =
+            Constant::from(make_tensor({}, {i == 1 ? 1.0F : 0.0F}));
+      }
+    } else if (ends.contains(index)) {
+      bypass.undo(node, *ends[index], out);
+    } else {
+      model.graph.nodes.push_back(node);
+    }
+  }
+}
+
+}  // namespace driftline::onnx

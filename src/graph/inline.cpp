@@ -1,0 +1,244 @@
+#include "graph/inline.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "driftline/error.h"
+#include "graph/operators.h"
+#include "graph/read.h"
+
+namespace driftline::onnx {
+namespace {
+
+using Names = std::unordered_map<std::string, std::string>;
+
+// A copy of `graph` with everything it defines prefixed, and outer names mapped by `names`.
+// Inputs already in `names` are bound, not prefixed. Attribute references take `arguments`.
+Graph instantiate(const Graph& graph, const std::string& prefix, Names names,
+                  const std::vector<Attribute>& arguments) {
+  Graph copy{.inputs = graph.inputs, .outputs = graph.outputs};
+  const auto rename = [&](std::string& name) {
+    if (const auto found = names.find(name); found != names.end()) name = found->second;
+  };
+  for (Port& input : copy.inputs)
+    input.name = names.try_emplace(input.name, prefix + input.name).first->second;
+  for (const auto& [name, constant] : graph.constants) {
+    copy.constants[names[name] = prefix + name] = constant;
+  }
+  for (Node node : graph.nodes) {
+    std::ranges::for_each(node.inputs, rename);
+    std::vector<Attribute> attributes;
+    for (Attribute attribute : node.attributes) {
+      if (attribute.graph) {
+        Names outer = names;
+        for (const Port& input : attribute.graph->inputs) outer.erase(input.name);
+        attribute.graph =
+            std::make_shared<Graph>(instantiate(*attribute.graph, prefix, outer, arguments));
+      }
+      const auto given = std::ranges::find(arguments, attribute.refers_to, &Attribute::name);
+      if (attribute.refers_to.empty()) {
+        attributes.push_back(attribute);
+      } else if (given != arguments.end()) {
+        attributes.emplace_back(*given).name = attribute.name;
+      }
+    }
+    node.attributes = attributes;
+    for (std::string& output : node.outputs) {
+      if (!output.empty()) output = names[output] = prefix + output;
+    }
+    if (!node.name.empty()) node.name = prefix + node.name;
+    copy.nodes.push_back(std::move(node));
+  }
+  for (Port& output : copy.outputs) rename(output.name);
+  return copy;
+}
+
+// Appends a body to `into`, with its inputs bound to `inputs`. Returns its outputs' names.
+std::vector<std::string> splice(const Graph& body, const std::string& prefix,
+                                const std::vector<std::string>& inputs,
+                                const std::vector<Attribute>& arguments, Graph& into) {
+  Names names;
+  for (std::size_t i = 0; i < body.inputs.size(); ++i) {
+    names[body.inputs[i].name] = i < inputs.size() ? inputs[i] : "";
+  }
+  Graph copy = instantiate(body, prefix, names, arguments);
+  into.nodes.insert(into.nodes.end(), copy.nodes.begin(), copy.nodes.end());
+  into.constants.merge(copy.constants);
+  if (into.nodes.size() > kMaxNodes) {
+    throw Error(fmt::format("the model has more than {} nodes once inlined", kMaxNodes));
+  }
+  std::vector<std::string> outputs;
+  for (const Port& output : copy.outputs) outputs.push_back(output.name);
+  return outputs;
+}
+
+void connect(const std::vector<std::string>& from, const Node& replaced, Graph& into) {
+  for (std::size_t i = 0; i < std::min(from.size(), replaced.outputs.size()); ++i) {
+    if (replaced.outputs[i].empty()) continue;
+    into.nodes.push_back({.op = "Identity", .inputs = {from[i]}, .outputs = {replaced.outputs[i]}});
+  }
+}
+
+void expand_calls(Graph& graph, const std::vector<Function>& functions, int depth) {
+  if (depth > kMaxNesting) throw Error(fmt::format("functions nest deeper than {}", kMaxNesting));
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    for (Attribute& attribute : node.attributes) {
+      if (!attribute.graph) continue;
+      Graph body = *attribute.graph;
+      expand_calls(body, functions, depth + 1);
+      attribute.graph = std::make_shared<Graph>(std::move(body));
+    }
+    const auto called = std::ranges::find_if(functions, [&](const Function& function) {
+      return function.name == node.op && function.domain == node.domain &&
+             function.overload == node.overload;
+    });
+    if (called == functions.end()) {
+      graph.nodes.push_back(std::move(node));
+      continue;
+    }
+    std::vector<Attribute> arguments = node.attributes;
+    arguments.insert(arguments.end(), called->defaults.begin(), called->defaults.end());
+    Graph body;
+    const auto outputs = splice(called->body, node.label() + "/", node.inputs, arguments, body);
+    expand_calls(body, functions, depth + 1);
+    splice(body, "", {}, {}, graph);
+    connect(outputs, node, graph);
+  }
+}
+
+// Builds the replacement of one If or Loop at the end of `model`, which holds what precedes it.
+class Opener {
+ public:
+  Opener(Model& model, const Evaluate& evaluate, const Node& node)
+      : model_(model), evaluate_(evaluate), node_(node) {}
+
+  // Returns the name of the branch not taken, if that one does any arithmetic.
+  std::string open_branch() {
+    const bool taken = number(node_.input(0)) != 0;
+    const char* other = taken ? "else_branch" : "then_branch";
+    const Graph& branch = body(taken ? "then_branch" : "else_branch");
+    connect(splice(branch, free_prefix(branch), {}, {}, model_.graph), node_, model_.graph);
+    return std::ranges::all_of(body(other).nodes, is_movement) ? "" : other;
+  }
+
+  bool unroll_loop() {
+    const Graph& repeated = body("body");
+    const double limit = node_.input(0).empty() ? kMaxUnrolled + 1 : number(node_.input(0));
+    const bool conditional = !node_.input(1).empty();
+    if (node_.inputs.size() < 2 || repeated.outputs.size() != node_.outputs.size() + 1)
+      return false;
+    std::vector<std::string> state(node_.inputs.begin() + 1, node_.inputs.end());
+    if (!conditional) state[0] = add_scalar(node_.label() + "/always", DType::boolean, 1);
+    std::vector<std::vector<std::string>> scans;
+    int count = 0;
+    for (std::string checked; count < limit; ++count) {
+      if (conditional && origin(state[0]) != checked && number(state[0]) == 0) break;
+      if (count == kMaxUnrolled) return false;
+      checked = origin(state[0]);
+      const std::string prefix = fmt::format("{}[{}]/", node_.label(), count);
+      std::vector<std::string> inputs{add_scalar(prefix, DType::i64, count)};
+      inputs.insert(inputs.end(), state.begin(), state.end());
+      const auto outputs = splice(repeated, prefix, inputs, {}, model_.graph);
+      if (outputs.size() < state.size()) return false;
+      scans.resize(outputs.size() - state.size());
+      std::copy_n(outputs.begin(), state.size(), state.begin());
+      for (std::size_t i = 0; i < scans.size(); ++i) scans[i].push_back(outputs[state.size() + i]);
+    }
+    state.erase(state.begin());
+    for (const auto& parts : scans) state.push_back(stack(parts, node_.outputs[state.size()]));
+    connect(state, node_, model_.graph);
+    return count > 0;
+  }
+
+ private:
+  [[nodiscard]] const Graph& body(std::string_view name) const {
+    const Attribute* found = node_.attribute(name);
+    if (found == nullptr || !found->graph)
+      throw Error(fmt::format("node `{}` has no {}", node_.label(), name));
+    return *found->graph;
+  }
+
+  // Nothing, so that the branch keeps its names, unless one of them is taken.
+  [[nodiscard]] std::string free_prefix(const Graph& branch) const {
+    std::set<std::string> taken(node_.outputs.begin(), node_.outputs.end());
+    for (const Node& node : model_.graph.nodes) {
+      taken.insert(node.outputs.begin(), node.outputs.end());
+      if (!node.name.empty()) taken.insert(node.name);
+    }
+    bool clash = std::ranges::any_of(
+        branch.constants, [&](const auto& item) { return model_.graph.constant(item.first); });
+    for (const Node& node : branch.nodes)
+      clash |= taken.contains(node.name) || taken.contains(node.outputs[0]);
+    return clash ? node_.label() + "/" : "";
+  }
+
+  // The value that `name` is a plain copy of; a loop condition is usually passed on unchanged.
+  [[nodiscard]] std::string origin(std::string name) const {
+    for (auto node = model_.graph.nodes.rbegin(); node != model_.graph.nodes.rend(); ++node) {
+      if (node->op == "Identity" && node->outputs[0] == name) name = node->input(0);
+    }
+    return name;
+  }
+
+  [[nodiscard]] double number(const std::string& name) const {
+    const Tensor value = evaluate_(model_, name);
+    if (value.size() != 1)
+      throw Error(fmt::format("node `{}` has a condition that is not a scalar", node_.label()));
+    return value.at(0);
+  }
+
+  std::string add_scalar(const std::string& name, DType dtype, double value) {
+    model_.graph.constants[name] = Constant::from(make_tensor(dtype, {}, std::array{value}));
+    return name;
+  }
+
+  std::string stack(const std::vector<std::string>& parts, const std::string& name) {
+    auto& nodes = model_.graph.nodes;
+    nodes.push_back({.op = "SequenceConstruct", .inputs = parts, .outputs = {name + "/parts"}});
+    nodes.push_back(
+        {.op = "ConcatFromSequence", .inputs = {name + "/parts"}, .outputs = {name + "/stacked"}});
+    nodes.back().set_integer("axis", 0);
+    nodes.back().set_integer("new_axis", 1);
+    return name + "/stacked";
+  }
+
+  Model& model_;
+  const Evaluate& evaluate_;
+  const Node& node_;
+};
+
+}  // namespace
+
+void inline_functions(Model& model) {
+  if (!model.functions.empty()) expand_calls(model.graph, std::exchange(model.functions, {}), 0);
+}
+
+std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate) {
+  std::vector<std::string> not_taken;
+  std::vector<Node>& done = model.graph.nodes;
+  std::vector<Node> waiting(done.rbegin(), done.rend());
+  done.clear();
+  while (!waiting.empty()) {
+    const Node node = std::move(waiting.back());
+    waiting.pop_back();
+    const std::size_t before = done.size();
+    Opener opener(model, evaluate, node);
+    if (node.op == "If") {
+      const std::string other = opener.open_branch();
+      if (!other.empty()) not_taken.push_back(fmt::format("the {} of {}", other, node.label()));
+    } else if (node.op != "Loop" || !opener.unroll_loop()) {
+      done.resize(before);
+      done.push_back(node);
+      continue;
+    }
+    // What was opened may hold branches and loops of its own.
+    for (; done.size() > before; done.pop_back()) waiting.push_back(std::move(done.back()));
+  }
+  return not_taken;
+}
+
+}  // namespace driftline::onnx

@@ -1,0 +1,23 @@
+// Opens up functions, branches and loops, so that every operation is a top-level node.
+#pragma once
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "graph/model.h"
+
+namespace driftline::onnx {
+
+// Replaces each call of a model-local function with its body.
+void inline_functions(Model& model);
+
+// Computes one value of a model on the inputs under test.
+using Evaluate = std::function<Tensor(const Model&, const std::string&)>;
+
+inline constexpr int kMaxUnrolled = 256;
+
+// Replaces each If with the branch taken, and each Loop with its iterations. A Loop of more than
+// kMaxUnrolled iterations, or none, stays whole. Returns a description of each branch not taken.
+std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate);
+
+}  // namespace driftline::onnx

@@ -1,0 +1,41 @@
+#include "graph/operators.h"
+
+#include <algorithm>
+
+namespace driftline::onnx {
+
+bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops) {
+  return std::ranges::find(ops, node.op) != ops.end();
+}
+
+bool is_movement(const Node& node) {
+  return is_one_of(
+      node, {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand",
+             "Slice", "Split", "Concat", "Tile", "Cast", "CastLike", "Dropout", "SplitToSequence",
+             "SequenceAt", "DepthToSpace", "SpaceToDepth"});
+}
+
+bool reads_only_shape(const Node& node) { return is_one_of(node, {"Shape", "Size"}); }
+
+bool is_lookup(const Node& node) {
+  return is_one_of(node, {"Gather", "GatherND", "GatherBlockQuantized", "EmbedLayerNormalization"});
+}
+
+int product_count(const Node& node) {
+  if (is_one_of(node, {"Attention", "QAttention", "PackedAttention"})) {
+    return node.domain.empty() ? 2 : 3;  // the contrib ones project q, k and v too
+  }
+  if (node.op.ends_with("Attention") || node.op.ends_with("MoE")) return 2;
+  const auto has = [&](std::string_view part) { return node.op.find(part) != std::string::npos; };
+  const bool product = has("MatMul") || has("Gemm") || has("Conv");
+  return product || is_one_of(node, {"Einsum", "LSTM", "GRU", "RNN"}) ? 1 : 0;
+}
+
+bool quantizes_activations(const Node& node) {
+  if (node.op == "MatMulNBits") return node.integer("accuracy_level", 0) > 1;
+  return node.op.starts_with("QLinear") || node.op.starts_with("DynamicQuantize") ||
+         node.op.find("Integer") != std::string::npos ||
+         is_one_of(node, {"QuantizeLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"});
+}
+
+}  // namespace driftline::onnx

@@ -1,0 +1,27 @@
+// What kinds of work ONNX operators do. An operator not listed is plain arithmetic.
+#pragma once
+#include <initializer_list>
+#include <string_view>
+
+#include "graph/model.h"
+
+namespace driftline::onnx {
+
+bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops);
+
+// Whether it only moves, copies or retypes elements.
+bool is_movement(const Node& node);
+
+// Whether it reads its input's shape and not its values.
+bool reads_only_shape(const Node& node);
+
+// Whether it looks up rows of a table.
+bool is_lookup(const Node& node);
+
+// How many matrix products or convolutions it chains: 1 for MatMul, 2 for fused attention.
+int product_count(const Node& node);
+
+// Whether it rounds activations to integers, or computes on such integers.
+bool quantizes_activations(const Node& node);
+
+}  // namespace driftline::onnx

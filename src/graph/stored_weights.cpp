@@ -1,0 +1,247 @@
+#include "graph/stored_weights.h"
+
+#include <algorithm>
+#include <set>
+
+#include "driftline/error.h"
+#include "graph/operators.h"
+
+namespace driftline::onnx {
+namespace {
+
+std::int64_t blocks_of(const Quantization& q) { return (q.length + q.block - 1) / q.block; }
+
+std::int64_t group_at(const Quantization& q, std::int64_t outer, std::int64_t along,
+                      std::int64_t inner) {
+  if (q.block > 0) return (((outer * blocks_of(q)) + (along / q.block)) * q.inner) + inner;
+  return along;
+}
+
+int packed_code(const Tensor& bytes, std::int64_t bit, int bits) {
+  return (std::to_integer<int>(bytes.data[bit / 8]) >> (bit % 8)) & ((1 << bits) - 1);
+}
+
+double code_at(const Quantization& q, std::int64_t outer, std::int64_t along, std::int64_t inner) {
+  if (q.packed)
+    return packed_code(q.codes, ((outer * blocks_of(q) * q.block) + along) * q.bits, q.bits);
+  return q.codes.at((((outer * q.length) + along) * q.inner) + inner);
+}
+
+double zero_at(const Quantization& q, std::int64_t group) {
+  if (!q.zeros) return q.packed ? 1 << (q.bits - 1) : 0;
+  if (!q.packed || is_float(q.zeros->dtype)) return q.zeros->at(q.zeros->size() == 1 ? 0 : group);
+  const std::int64_t row_bits = ((blocks_of(q) * q.bits) + 7) / 8 * 8;
+  return packed_code(*q.zeros, (group / blocks_of(q) * row_bits) + (group % blocks_of(q) * q.bits),
+                     q.bits);
+}
+
+template <typename Visit>
+void for_each_code(const Quantization& q, std::int64_t count, const Visit& visit) {
+  for (std::int64_t outer = 0, position = 0; position < count; ++outer) {
+    for (std::int64_t along = 0; along < q.length; ++along) {
+      const std::int64_t first = group_at(q, outer, along, 0);
+      for (std::int64_t inner = 0; inner < q.inner; ++inner) {
+        visit(position++, q.block > 0 ? first + inner : first, outer, along, inner);
+      }
+    }
+  }
+}
+
+class Finder {
+ public:
+  explicit Finder(const Flow& flow) : flow_(flow) {}
+
+  std::vector<StoredWeight> find() {
+    for (const int index : flow_.live()) add_quantized(flow_.node(index));
+    for (const auto& [name, constant] : flow_.model().graph.constants) {
+      const auto dtype = dtype_of(constant.type);
+      if (dtype && is_float(*dtype) && !claimed_.contains(&constant)) {
+        add({.name = name, .shape = constant.shape, .floats = constant.tensor().value()});
+      }
+    }
+    return std::move(weights_);
+  }
+
+ private:
+  void add(StoredWeight weight) {
+    std::vector<std::string> waiting{weight.name};
+    std::set<int> seen;
+    while (!waiting.empty()) {
+      const std::vector<int>& consumers = flow_.value(waiting.back()).consumers;
+      waiting.pop_back();
+      for (const int index : consumers) {
+        const Node& node = flow_.node(index);
+        if (reads_only_shape(node) || !seen.insert(index).second) continue;
+        weight.lookup |= is_lookup(node);
+        if (flow_.value(node.outputs[0]).basis == Basis::activation) {
+          weight.readers.push_back(node.label());
+        } else {
+          waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
+        }
+      }
+    }
+    if (!weight.readers.empty() && element_count(weight.shape) > 0)
+      weights_.push_back(std::move(weight));
+  }
+
+  std::optional<Tensor> claim(const std::string& name) {
+    const Constant* constant = flow_.constant(name);
+    claimed_.insert(constant);
+    return constant != nullptr ? constant->tensor() : std::nullopt;
+  }
+
+  void add_quantized(const Node& node) {
+    if (node.op == "DequantizeLinear") {
+      std::string codes = node.input(0);
+      for (const Node* maker = flow_.producer(codes);
+           maker != nullptr && is_one_of(*maker, {"Gather", "Identity"});
+           maker = flow_.producer(codes)) {
+        codes = maker->input(0);
+      }
+      const bool looked_up = flow_.constant(node.input(0)) == nullptr;
+      add_codes(node, codes, node.input(1), node.input(2), looked_up ? -1 : node.integer("axis", 1),
+                node.integer("block_size", 0));
+    } else if (is_one_of(node, {"MatMulInteger", "ConvInteger"})) {
+      add_codes(node, node.input(1), scale_after(node), node.input(3),
+                node.op == "ConvInteger" ? 0 : -1, 0);
+    } else if (node.op == "GatherBlockQuantized") {
+      add_table(node);
+    } else if (node.op == "MatMulNBits") {
+      add_packed(node, node.input(1), {node.integer("N", 0), node.integer("K", 0)},
+                 node.integer("block_size", 0));
+    }
+  }
+
+  // Dynamic quantization scales the integer product afterwards: Cast, then Mul by both scales.
+  [[nodiscard]] std::string scale_after(const Node& product) const {
+    const Node* node = &product;
+    while (node->op != "Mul") {
+      const std::vector<int>& next = flow_.value(node->outputs[0]).consumers;
+      if (next.empty() || (node != &product && node->op != "Cast")) return "";
+      node = &flow_.node(next[0]);
+    }
+    for (const std::string& factor : node->inputs) {
+      if (flow_.constant(factor) != nullptr) return factor;
+      const Node* scales = flow_.producer(factor);
+      if (scales == nullptr || scales->op != "Mul") continue;
+      for (const std::string& name : scales->inputs) {
+        if (flow_.constant(name) != nullptr) return name;
+      }
+    }
+    return "";
+  }
+
+  void add_codes(const Node& node, const std::string& codes, const std::string& scale,
+                 const std::string& zero, std::int64_t axis, std::int64_t block) {
+    const Constant* stored = flow_.constant(codes);
+    const auto scales = claim(scale);
+    if (stored == nullptr || !scales || !stored->tensor() || !claimed_.insert(stored).second)
+      return;
+    Quantization q{element_bits(stored->type), stored->tensor().value(), *scales, claim(zero)};
+    q.inner = q.codes.size();
+    if (scales->size() != 1 && q.inner > 0) {
+      const auto rank = std::ssize(stored->shape);
+      require(node, axis >= -rank && axis < rank);
+      axis += axis < 0 ? rank : 0;
+      q.length = stored->shape[axis];
+      q.inner = row_major_strides(stored->shape)[axis];
+      q.block = std::max<std::int64_t>(block, 0);
+      require(node, scales->size() ==
+                        (q.block > 0 ? q.codes.size() / q.length * blocks_of(q) : q.length));
+    }
+    require(node, !q.zeros || q.zeros->size() == 1 || q.zeros->size() == scales->size());
+    add({.name = codes, .shape = stored->shape, .quantization = q});
+  }
+
+  void add_table(const Node& node) {
+    const Constant* stored = flow_.constant(node.input(0));
+    const std::int64_t block = node.integer("block_size", 128);
+    const std::int64_t bits = node.integer("bits", 4);
+    if (stored == nullptr || dtype_of(stored->type) != DType::u8) {
+      add_codes(node, node.input(0), node.input(2), node.input(3), node.integer("quantize_axis", 1),
+                block);
+    } else if (stored->shape.size() == 2 && bits > 0 &&
+               stored->shape[1] * 8 / bits % std::max<std::int64_t>(block, 1) == 0) {
+      add_packed(node, node.input(0), {stored->shape[0], stored->shape[1] * 8 / bits}, block);
+    }
+  }
+
+  void add_packed(const Node& node, const std::string& name, const Shape& shape,
+                  std::int64_t block) {
+    const auto codes = claim(name);
+    const auto scales = claim(node.input(2));
+    if (!codes || !scales || (node.op == "MatMulNBits" && !node.input(4).empty())) return;
+    const auto bits = static_cast<int>(node.integer("bits", 4));
+    require(node, (bits == 2 || bits == 4 || bits == 8) && block > 0 && block < 1 << 24 &&
+                      element_count(shape) > 0);
+    const Quantization q{bits, *codes, *scales, claim(node.input(3)), shape[1], 1, block, true};
+    const std::int64_t groups = shape[0] * blocks_of(q);
+    require(node, scales->size() == groups && codes->bytes() * 8 == groups * block * bits);
+    if (q.zeros) {
+      const std::int64_t packed_zeros = shape[0] * (((blocks_of(q) * bits) + 7) / 8);
+      require(node, is_float(q.zeros->dtype) ? q.zeros->size() == groups
+                                             : q.zeros->bytes() == packed_zeros);
+    }
+    add({.name = name, .shape = shape, .quantization = q});
+  }
+
+  static void require(const Node& node, bool consistent) {
+    if (consistent) return;
+    throw Error("a quantized weight's scales or zero points do not fit its shape")
+        .at("node " + node.label())
+        .help("quantize the model again");
+  }
+
+  const Flow& flow_;
+  std::set<const Constant*> claimed_;  // codes, scales and zero points
+  std::vector<StoredWeight> weights_;
+};
+
+}  // namespace
+
+double StoredWeight::at(std::int64_t position) const {
+  if (!quantization) return floats.at(position);
+  const Quantization& q = *quantization;
+  const std::int64_t inner = position % q.inner;
+  const std::int64_t along = position / q.inner % q.length;
+  const std::int64_t outer = position / q.inner / q.length;
+  const std::int64_t group = group_at(q, outer, along, inner);
+  return (code_at(q, outer, along, inner) - zero_at(q, group)) * q.scales.at(group);
+}
+
+Tensor StoredWeight::values() const {
+  if (!quantization) return converted(floats, DType::f32);
+  const Quantization& q = *quantization;
+  const Floats scales(q.scales);
+  std::vector<float> zeros(scales.size());
+  for (std::int64_t group = 0; group < scales.size(); ++group)
+    zeros[group] = static_cast<float>(zero_at(q, group));
+  std::vector<float> decoded =
+      q.packed ? std::vector<float>(element_count(shape)) : Floats(q.codes).copy();
+  for_each_code(
+      q, std::ssize(decoded), [&](auto position, auto group, auto outer, auto along, auto inner) {
+        const float code =
+            q.packed ? static_cast<float>(code_at(q, outer, along, inner)) : decoded[position];
+        decoded[position] = (code - zeros[group]) * scales[group];
+      });
+  return make_tensor(shape, std::move(decoded));
+}
+
+Tensor StoredWeight::groups() const {
+  const NewTensor made = allocate_tensor(DType::i32, shape);
+  auto* to = reinterpret_cast<std::int32_t*>(made.data);
+  for_each_code(quantization.value(), made.tensor.size(), [&](auto position, auto group, auto...) {
+    to[position] = static_cast<std::int32_t>(group);
+  });
+  return made.tensor;
+}
+
+std::string StoredWeight::precision() const {
+  if (quantization) return std::to_string(quantization->bits) + "-bit";
+  const std::string name(dtype_name(floats.dtype));
+  return name[0] == 'f' ? "fp" + name.substr(1) : name;
+}
+
+std::vector<StoredWeight> stored_weights(const Flow& flow) { return Finder(flow).find(); }
+
+}  // namespace driftline::onnx

@@ -1,0 +1,43 @@
+// The numbers a graph really computes with: its float constants, and its quantized ones decoded.
+#pragma once
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/flow.h"
+
+namespace driftline::onnx {
+
+// Integer codes seen as [outer, length, inner], with a scale for each block along `length`.
+struct Quantization {
+  int bits = 8;
+  Tensor codes;
+  Tensor scales;
+  std::optional<Tensor> zeros;
+  std::int64_t length = 1;
+  std::int64_t inner = 1;
+  std::int64_t block = 0;  // 0: one scale for each index along `length`, or one in all
+  bool packed = false;     // MatMulNBits: codes and zeros share bytes, and rows are padded
+};
+
+struct StoredWeight {
+  std::string name;                  // of the constant
+  std::vector<std::string> readers;  // labels of the nodes that apply it to an activation
+  bool lookup = false;
+  Shape shape;
+  Tensor floats;  // unset when quantized
+  std::optional<Quantization> quantization;
+
+  [[nodiscard]] double at(std::int64_t position) const;
+  [[nodiscard]] Tensor values() const;          // f32
+  [[nodiscard]] std::string precision() const;  // "fp16", "4-bit", ...
+
+  // Quantized only: the step of each group that shares one, and each element's group (i32).
+  [[nodiscard]] Floats steps() const { return Floats(quantization.value().scales); }
+  [[nodiscard]] Tensor groups() const;
+};
+
+// Throws Error if a quantized weight's scales do not fit its shape.
+std::vector<StoredWeight> stored_weights(const Flow& flow);
+
+}  // namespace driftline::onnx

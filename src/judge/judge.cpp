@@ -1,0 +1,127 @@
+#include "judge/judge.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "driftline/drift.h"
+
+namespace driftline {
+namespace {
+
+// Noise as small as fp32's step would itself be rounded away, so it is applied this large and
+// its effect scaled down.
+constexpr double kSmallestNoise = 0x1p-17;
+
+// No floor is this high, so a larger error needs no noisy replay to be a fault.
+constexpr double kGross = 0.25;
+
+// Rounding in a sum grows with the root of its length. Kernels add in blocks and lanes, which
+// measures as about an eighth of that.
+double summation_gain(const ReferenceGraph& graph, const Operation& operation) {
+  double length = 1;
+  const Shape& result = graph.values[operation.outputs[0]].shape;
+  for (const ValueId input : operation.inputs) {
+    const Shape& shape = graph.values[input].shape;
+    if (shape.empty() || element_count(shape) == 0 || element_count(result) == 0) continue;
+    if (operation.is_product() && shape.size() > 2 && graph.values[input].from_weights) {
+      length = std::max(length, static_cast<double>(element_count(shape)) / shape[0]);
+    } else if (operation.is_product() || operation.is({"softmax", "safe_softmax", "log_softmax",
+                                                       "layer_norm", "rms_norm", "cumsum"})) {
+      if (graph.is_activation(input)) length = std::max(length, static_cast<double>(shape.back()));
+    } else if (operation.is({"group_norm", "instance_norm"})) {
+      length = std::max(length, static_cast<double>(shape.back()));
+    } else if (graph.is_activation(input) && !operation.is_movement()) {
+      length = std::max(length, static_cast<double>(element_count(shape)) / element_count(result));
+    }
+  }
+  return std::max(1.0, std::sqrt(length) / 8);
+}
+
+// These are approximated to an absolute error near their largest value, not a relative one.
+bool saturates(const Operation& operation) {
+  return operation.is({"sigmoid", "tanh", "erf", "gelu", "silu", "mish", "softplus", "elu", "selu",
+                       "hardsigmoid", "hardswish", "log", "log1p", "log_softmax", "log_sigmoid",
+                       "lstm", "gru"});
+}
+
+Judgement judge_exactly(const Tensor& own, const Tensor& candidate,
+                        std::span<const std::uint8_t> padded) {
+  const Drift drift = measure_drift(own, reshaped(candidate, own.shape));
+  if (drift.exact()) return {};
+  bool only_padding = !padded.empty();
+  for (std::int64_t i = 0; only_padding && i < own.size(); ++i)
+    only_padding = padded[i] != 0 || own.at(i) == candidate.at(i);
+  if (only_padding) return {.only_padding = true};
+  return {drift.relative_l2(), 0, std::numeric_limits<double>::infinity()};
+}
+
+}  // namespace
+
+Judgement Judge::judge(ValueId value, const Tensor& own, const Tensor& candidate,
+                       double uncertainty, const Change& change) {
+  if (own.size() != candidate.size()) return {1, 0, std::numeric_limits<double>::infinity()};
+  if (!is_float(own.dtype)) return judge_exactly(own, candidate, padded(own.shape));
+  const ReferenceGraph& graph = replay_.graph();
+  const Operation* made_by = graph.producer(value);
+  const double gain = made_by != nullptr ? summation_gain(graph, *made_by) : 1;
+  // One scale for both kinds of rounding, on which the margin is always kFloatMargin.
+  const double step = std::max(kFloatStep, uncertainty * kCoarseMargin / kFloatMargin);
+  const double least = std::max(step, kFloatStep * gain);
+  const double shown = std::max(uncertainty, kFloatStep * gain);
+
+  Ignored ignored{.masked = graph.values[value].feeds_softmax};
+  const Profile everywhere = profile_error(own, candidate, ignored);
+  Judgement result{everywhere.error(), shown, worst_ratio(everywhere, least) / kFloatMargin};
+  if (result.agrees()) return result;
+
+  const std::vector<std::uint8_t> padding = padded(own.shape);
+  ignored.padded = padding;
+  const Profile real = padding.empty() ? everywhere : profile_error(own, candidate, ignored);
+  result = {real.error(), shown, worst_ratio(real, least) / kFloatMargin};
+  if (!result.agrees() && real.error() < kGross) {
+    const Profile noise = noise_floor(value, own, change, step, ignored);
+    const double scale = step / std::max(step, kSmallestNoise);
+    if (noise.disagreeing == 0) {
+      result.floor = std::max(shown, noise.error() * scale);
+      result.excess = worst_ratio(real, least, &noise, scale) / kFloatMargin;
+    }
+  }
+  result.only_padding = result.agrees() && !(everywhere.error() <= 4 * real.error());
+  return result;
+}
+
+double Judge::distance(ValueId value, const Tensor& own, const Tensor& candidate) const {
+  if (own.size() != candidate.size()) return std::numeric_limits<double>::infinity();
+  const std::vector<std::uint8_t> padding = padded(own.shape);
+  return profile_error(own, candidate, {replay_.graph().values[value].feeds_softmax, padding})
+      .error();
+}
+
+Profile Judge::noise_floor(ValueId value, const Tensor& own, const Change& change, double step,
+                           const Ignored& ignored) {
+  const ReferenceGraph& graph = replay_.graph();
+  const double noise = std::max(step, kSmallestNoise);
+  const double float_noise = noise * kFloatStep / step;
+  const auto disturb = [&](Step& replayed) {
+    const Operation& operation = graph.operations[replayed.operation];
+    // Masks and positions are exact; only their angles round.
+    const bool rounds = graph.is_activation(operation.outputs[0]) && !operation.is_movement();
+    if (!rounds && !operation.is({"sin", "cos", "polar"})) return;
+    const double operand_noise = std::max(noise, float_noise * summation_gain(graph, operation));
+    for (const ValueId input : operation.inputs) {
+      if (graph.is_activation(input) || !rounds)
+        replayed.input_noise.emplace_back(input, operand_noise);
+    }
+    replayed.relative_noise = noise;
+    replayed.absolute_noise = saturates(operation) ? float_noise : 0;
+  };
+  try {
+    return profile_error(own, reshaped(replay_.disturbed(value, change, disturb, value), own.shape),
+                         ignored);
+  } catch (const Error&) {
+    return {.disagreeing = 1};  // the noise changed a shape that depends on the data
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,248 @@
+#include "judge/weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "judge/judge.h"
+
+namespace driftline {
+namespace {
+
+using Kind = WeightRelation::Kind;
+
+constexpr double kUniformRms = 0.288675;  // of rounding, in steps
+// Integer biases take their step from the input and weight scales, not from their own range.
+constexpr int kBiasBits = 32;
+constexpr double kCoarsestBias = 0.05;
+
+float scale_at(const std::vector<float>& scales, std::int64_t index) {
+  return scales.empty() ? 1 : scales[index];
+}
+
+class Comparison {
+ public:
+  Comparison(const WeightViews& views, const onnx::StoredWeight& stored)
+      : stored_(stored),
+        ours_(views.reference),
+        theirs_(views.values),
+        rows_(views.reference.shape[0]),
+        columns_(views.reference.shape[1]),
+        groups_(views.groups ? reinterpret_cast<const std::int32_t*>(views.groups->data)
+                             : nullptr) {}
+
+  // Calls visit(row, column, position, scaled reference, stored value).
+  template <typename Visit>
+  void each(const WeightRelation& scales, const Visit& visit) const {
+    for (std::int64_t row = 0, position = 0; row < rows_; ++row) {
+      const double row_scale = scale_at(scales.row_scales, row);
+      for (std::int64_t column = 0; column < columns_; ++column, ++position) {
+        visit(row, column, position,
+              ours_[position] * row_scale * scale_at(scales.column_scales, column),
+              static_cast<double>(theirs_[position]));
+      }
+    }
+  }
+
+  // Multiplies the scales along one axis, or all by one factor, to fit by least squares.
+  void fit(WeightRelation& relation, bool by_row, bool uniform) const {
+    const std::int64_t count = by_row ? rows_ : columns_;
+    std::vector<double> dots(count);
+    std::vector<double> norms(count);
+    each(relation, [&](auto row, auto column, auto, double ours, double theirs) {
+      const std::int64_t line = uniform ? 0 : (by_row ? row : column);
+      dots[line] += ours * theirs;
+      norms[line] += ours * ours;
+    });
+    std::vector<float>& scales = by_row ? relation.row_scales : relation.column_scales;
+    scales.resize(count, 1);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t line = uniform ? 0 : i;
+      if (dots[line] != 0) scales[i] *= static_cast<float>(dots[line] / norms[line]);
+    }
+  }
+
+  // Sets everything but the scales and their uncertainty.
+  void measure(WeightRelation& relation) const {
+    const std::vector<double> steps = needed_steps(relation);
+    const double relative =
+        groups_ != nullptr ? kFloatStep : std::max(rounding_step(stored_.floats.dtype), kFloatStep);
+    const double subnormal = groups_ == nullptr && stored_.floats.dtype == DType::f16
+                                 ? 1e-7
+                                 : 0;  // converters clamp there
+    std::vector<Sums> rows(rows_);     // error, and the needed error
+    double norm = 0;
+    each(relation, [&](auto row, auto, auto position, double ours, double theirs) {
+      if (ours == theirs && std::isinf(ours)) return;
+      const double noise = groups_ != nullptr ? steps[groups_[position]] * kUniformRms
+                                              : std::max(std::abs(ours) * relative, subnormal);
+      rows[row].error += (theirs - ours) * (theirs - ours);
+      rows[row].reference += noise * noise;
+      norm += ours * ours;
+    });
+    Sums whole;
+    relation.bad_rows.clear();
+    const double row_margin = kQuantizerMargin * (columns_ < 64 ? 2.5 : 1.5);
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      whole.error += rows[row].error;
+      whole.reference += rows[row].reference;
+      if (!(rows[row].error <= rows[row].reference * row_margin * row_margin))
+        relation.bad_rows.push_back(row);
+    }
+    relation.error = whole.error == 0 ? 0 : std::sqrt(whole.error / norm);
+    relation.needed = norm == 0 ? 0 : std::sqrt(whole.reference / norm);
+    const bool within =
+        relation.error <= kQuantizerMargin * relation.needed && relation.bad_rows.empty();
+    relation.kind = within ? Kind::rounded : Kind::different;
+    if (within && relation.error <= 4 * kFloatStep) relation.kind = Kind::same;
+  }
+
+  // Tells a wrong step or range from wrong values: they still round to what is stored.
+  void name_quantizer_fault(WeightRelation& relation) const {
+    const Floats used = stored_.steps();
+    const std::vector<double> needed = needed_steps(relation);
+    std::vector<std::pair<double, double>> ranges(used.size());
+    each(relation, [&](auto, auto, auto position, double, double theirs) {
+      auto& [low, high] = ranges[groups_[position]];
+      low = std::min(low, theirs);
+      high = std::max(high, theirs);
+    });
+    Sums steps;
+    double residual = 0;
+    each(relation, [&](auto, auto, auto position, double ours, double theirs) {
+      const std::int32_t group = groups_[position];
+      const bool coarse = std::abs(used[group]) > needed[group];
+      const double held =
+          coarse ? ours : std::clamp(ours, ranges[group].first, ranges[group].second);
+      residual += (theirs - held) * (theirs - held);
+      steps.error += static_cast<double>(used[group]) * used[group];
+      steps.reference += needed[group] * needed[group];
+    });
+    relation.step_ratio = std::sqrt(steps.error / steps.reference);
+    if (residual > steps.error / 4) return;
+    if (relation.step_ratio > 2) relation.kind = Kind::too_coarse;
+    if (relation.step_ratio < 0.75) relation.kind = Kind::clipped;
+  }
+
+  [[nodiscard]] std::int64_t shortest_line() const { return std::min(rows_, columns_); }
+
+ private:
+  // For each group, the step of a symmetric quantizer that just covers it.
+  [[nodiscard]] std::vector<double> needed_steps(const WeightRelation& scales) const {
+    if (groups_ == nullptr) return {};
+    const Floats used = stored_.steps();
+    std::vector<double> steps(used.size());
+    each(scales, [&](auto, auto, auto position, double ours, double) {
+      steps[groups_[position]] = std::max(steps[groups_[position]], std::abs(ours));
+    });
+    const onnx::Quantization& quantization = stored_.quantization.value();
+    const double largest = std::ranges::max(steps);
+    // A slice of a fused weight shares its step with the other slices, whose range may be wider.
+    if (ours_.size() < element_count(stored_.shape)) {
+      const Floats all(stored_.values());
+      const Tensor all_groups = stored_.groups();
+      const auto* group = reinterpret_cast<const std::int32_t*>(all_groups.data);
+      for (const float value : all)
+        steps[*group] = std::max<double>(steps[*group], std::abs(value)), ++group;
+    }
+    for (std::size_t group = 0; group < steps.size(); ++group) {
+      const double bias_step = std::min<double>(std::abs(used[static_cast<std::int64_t>(group)]),
+                                                kCoarsestBias * largest);
+      steps[group] =
+          quantization.bits == kBiasBits ? bias_step : 2 * steps[group] / levels(quantization);
+    }
+    return steps;
+  }
+
+  static double levels(const onnx::Quantization& quantization) {
+    return is_float(quantization.codes.dtype) ? 4 / rounding_step(quantization.codes.dtype)
+                                              : std::ldexp(1, quantization.bits) - 1;
+  }
+
+  const onnx::StoredWeight& stored_;
+  Floats ours_;
+  Floats theirs_;
+  std::int64_t rows_;
+  std::int64_t columns_;
+  const std::int32_t* groups_;
+};
+
+// Masks and factors such as 0.5 lose nothing in a narrow type.
+bool is_exact(float value) {
+  int exponent = 0;
+  const float fraction = std::frexp(value, &exponent) * 8;
+  return value <= kMaskFill || fraction == std::floor(fraction);
+}
+
+}  // namespace
+
+Tensor WeightRelation::unscaled(const WeightViews& views) const {
+  if (!rescaled()) return views.values;
+  std::vector<float> values = Floats(views.values).copy();
+  const std::int64_t columns = views.values.shape[1];
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    values[i] /= scale_at(row_scales, i / columns) * scale_at(column_scales, i % columns);
+  }
+  return make_tensor(views.values.shape, std::move(values));
+}
+
+WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored) {
+  if (identical(views.reference, views.values)) return {Kind::same};
+  const Comparison comparison(views, stored);
+  WeightRelation best;
+  comparison.measure(best);
+  if (best.kind == Kind::same || comparison.shortest_line() < 2 || !std::isfinite(best.error))
+    return best;
+  if (best.faithful() && !stored.quantization) return best;
+  if (stored.quantization && !best.faithful()) comparison.name_quantizer_fault(best);
+  if (best.kind == Kind::too_coarse || best.kind == Kind::clipped) return best;
+
+  // Rounding to nearest shrinks weights by about the square of its error; more is a real factor.
+  const auto size = static_cast<double>(views.values.size());
+  WeightRelation uniform;
+  comparison.fit(uniform, true, true);
+  const double shift = std::abs(uniform.row_scales[0] - 1);
+  if (best.faithful() && best.error < best.needed * 1.25 &&
+      shift < (2 * best.error * best.error) + (5 * best.error / std::sqrt(size)))
+    return best;
+  const auto consider = [&](WeightRelation fitted, double line, double gain) {
+    comparison.measure(fitted);
+    fitted.uncertainty =
+        std::max(3 * fitted.error / std::sqrt(line), 2 * fitted.error * fitted.error);
+    if (fitted.faithful() && (!best.faithful() || fitted.error < gain * best.error)) best = fitted;
+  };
+  const auto length = [&](int axis) { return static_cast<double>(views.values.shape[axis]); };
+  if (shift > 2 * best.error * best.error) consider(uniform, size, 1);
+  for (const bool by_row : {true, false}) {
+    if (best.kind == Kind::same) break;
+    WeightRelation fitted;
+    comparison.fit(fitted, by_row, false);
+    consider(fitted, length(by_row ? 1 : 0), 0.75);
+  }
+  if (best.kind != Kind::same && comparison.shortest_line() >= 8 &&
+      !(best.error < best.needed * 1.25)) {
+    WeightRelation both;
+    for (int round = 0; round < (stored.quantization ? 6 : 16); ++round)
+      comparison.fit(both, round % 2 == 0, false);
+    consider(both, static_cast<double>(comparison.shortest_line()), 0.75);
+  }
+  return best;
+}
+
+double own_uncertainty(const onnx::StoredWeight& stored) {
+  if (!stored.quantization) {
+    if (dtype_bytes(stored.floats.dtype) >= 4) return 0;
+    return std::ranges::all_of(Floats(stored.floats), is_exact)
+               ? 0
+               : rounding_step(stored.floats.dtype);
+  }
+  const std::int64_t size = element_count(stored.shape);
+  if (size == 1) return 0;  // its scale holds it
+  const WeightViews views{reshaped(stored.values(), {1, size}),
+                          reshaped(stored.values(), {1, size}), stored.groups()};
+  WeightRelation itself;
+  Comparison(views, stored).measure(itself);
+  return itself.needed * std::sqrt(3.0);  // noise is uniform, and this is its half-width
+}
+
+}  // namespace driftline

@@ -1,0 +1,197 @@
+#include "reference/reference.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+namespace driftline {
+namespace {
+
+constexpr const char* kPythonHelp =
+    "run the `driftline` that pip installed, or set DRIFTLINE_PYTHON to a Python that has the "
+    "driftline package";
+
+std::vector<Value> read_values(const Json& entries) {
+  static const std::map<std::string, Value::Kind, std::less<>> kinds{
+      {"computed", Value::Kind::computed},
+      {"input", Value::Kind::input},
+      {"weight", Value::Kind::weight},
+      {"buffer", Value::Kind::buffer},
+      {"constant", Value::Kind::constant}};
+  std::vector<Value> values;
+  for (const Json& entry : entries) {
+    values.push_back({kinds.at(entry.at("kind").get<std::string>()), entry.at("name"),
+                      dtype_from_name(entry.at("dtype").get<std::string>()).value(),
+                      entry.at("shape"), entry.value("leaves", std::vector<std::string>())});
+  }
+  return values;
+}
+
+void read_argument(const Json& entry, Argument& argument) {
+  if (entry.is_object()) argument.values.push_back(entry.at("value"));
+  if (entry.is_number()) argument.numbers.push_back(entry);
+  if (entry.is_boolean()) argument.numbers.push_back(entry.get<bool>() ? 1 : 0);
+  if (entry.is_string()) argument.text = entry;
+  if (!entry.is_array()) return;
+  for (const Json& item : entry) read_argument(item, argument);
+}
+
+Operation read_operation(const Json& entry) {
+  Operation operation{.name = entry.at("name"),
+                      .outputs = entry.at("outputs"),
+                      .module = entry.at("module"),
+                      .source = entry.at("source"),
+                      .random = entry.at("random")};
+  for (const auto& [name, item] : entry.at("arguments").items()) {
+    Argument& argument = operation.arguments[name];
+    read_argument(item, argument);
+    for (const ValueId value : argument.values) {
+      if (std::ranges::find(operation.inputs, value) == operation.inputs.end())
+        operation.inputs.push_back(value);
+    }
+  }
+  return operation;
+}
+
+Json port_json(const onnx::Port& port) {
+  const auto dtype = onnx::dtype_of(port.type);
+  if (!dtype) {
+    throw Error("the candidate's input `" + port.name + "` is not a numeric tensor")
+        .note("it is " + port.describe())
+        .help("export the model without its preprocessing");
+  }
+  Json shape = port.shape ? Json::array() : Json();
+  for (const auto& [size, name] : port.shape.value_or(std::vector<onnx::Dimension>())) {
+    shape.push_back(size >= 0 ? Json(size) : Json(name));
+  }
+  return {{"name", port.name}, {"dtype", dtype_name(*dtype)}, {"shape", shape}};
+}
+
+Json step_json(const Step& step) {
+  Json entry{{"operation", step.operation}};
+  for (const Edit& edit : step.edits) {
+    std::visit([&](const auto& value) { entry["edits"][edit.argument] = value; }, edit.value);
+  }
+  if (!step.input_noise.empty()) entry["input_noise"] = step.input_noise;
+  if (step.relative_noise > 0) entry["output_noise"] = {step.relative_noise, step.absolute_noise};
+  if (!step.drop.empty()) entry["drop"] = step.drop;
+  return entry;
+}
+
+}  // namespace
+
+Reference::Reference(Arena& arena) : arena_(arena) {
+  const char* python = std::getenv("DRIFTLINE_PYTHON");
+  python_ = python != nullptr ? python : "python3";
+  if (const char* socket = std::getenv("DRIFTLINE_REFERENCE_SOCKET")) {
+    worker_ = std::make_unique<Worker>(arena, std::stoi(socket));
+    return;
+  }
+  // Unlike -m, this keeps the working folder off the path, so a downloaded model's files cannot
+  // stand in for a library. Idle PyTorch threads must sleep: the engine needs those cores.
+  const std::vector<std::string> command{
+      python_, "-c",
+      "import sys; sys.path = [p for p in sys.path if p]; import driftline.reference.__main__"};
+  try {
+    worker_ = std::make_unique<Worker>(
+        arena, command,
+        std::vector<std::string>{"OMP_WAIT_POLICY=PASSIVE", "PYTHONWARNINGS=ignore"});
+  } catch (Error& error) {
+    throw std::move(error).help(kPythonHelp);
+  }
+}
+
+Json Reference::call(const Json& request) {
+  try {
+    Json reply = worker_->call(request);
+    answered_ = true;
+    return reply;
+  } catch (const WorkerLost& lost) {
+    throw Error(std::string("the Python process that runs the reference ") + lost.what())
+        .at(python_)
+        .help(answered_ ? "run the reference on its own, on the same inputs, to see why"
+                        : kPythonHelp);
+  }
+}
+
+std::filesystem::path Reference::locate(const std::string& package) {
+  return call({{"call", "locate"}, {"package", package}}).at("folder").get<std::string>();
+}
+
+void Reference::load(const ReferenceSource& source, int threads) {
+  const Json reply = call({{"call", "load"},
+                           {"reference", source.name},
+                           {"revision", source.revision},
+                           {"trust_remote_code", source.trust_remote_code},
+                           {"threads", threads}});
+  graph_.values = read_values(reply.at("values"));
+  config_ = reply.at("config");
+  untrained_ = reply.at("untrained");
+}
+
+PreparedInputs Reference::prepare(const InputSources& sources,
+                                  const std::vector<onnx::Port>* signature) {
+  Json ports = signature != nullptr ? Json::array() : Json();
+  for (std::size_t i = 0; signature != nullptr && i < signature->size(); ++i)
+    ports.push_back(port_json((*signature)[i]));
+  std::vector<Tensor> shared;
+  Json given = Json::object();
+  for (const auto& [name, tensor] : sources.tensors)
+    given[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  const Json reply = call({{"call", "prepare"},
+                           {"signature", ports},
+                           {"given", given},
+                           {"prompts", sources.request.prompts},
+                           {"images", sources.request.images},
+                           {"sounds", sources.request.sounds},
+                           {"seed", sources.request.seed}});
+  take_notes(reply);
+  const std::vector<Tensor> tensors = collect(reply);
+  PreparedInputs inputs;
+  auto next = tensors.begin();
+  for (const Json& name : reply.at("names")) inputs.feeds[name] = *next++;
+  inputs.token_masks.assign(next, tensors.end());
+  return inputs;
+}
+
+void Reference::record(bool with_cache) {
+  const Json reply = call({{"call", "record"}, {"cache", with_cache}});
+  take_notes(reply);
+  graph_ = {.values = read_values(reply.at("values"))};
+  for (const Json& entry : reply.at("operations"))
+    graph_.operations.push_back(read_operation(entry));
+  for (const Json& entry : reply.at("outputs")) {
+    graph_.outputs.push_back(
+        {entry.at("name"), entry.at("value"), entry.at("module"), entry.at("inner")});
+  }
+}
+
+void Reference::forget_outputs() { call({{"call", "forget_outputs"}}); }
+
+std::vector<Tensor> Reference::run(const std::vector<Step>& steps,
+                                   const std::map<ValueId, Tensor>& feeds,
+                                   const std::vector<ValueId>& wants, int seed) {
+  Json program = Json::array();
+  for (const Step& step : steps) program.push_back(step_json(step));
+  std::vector<Tensor> shared;
+  Json located = Json::array();
+  for (const auto& [value, tensor] : feeds) {
+    shared.push_back(arena_.share(converted(tensor, graph_.values[value].dtype)));
+    located.push_back({value, arena_.locate(shared.back())});
+  }
+  return collect(call(
+      {{"call", "run"}, {"steps", program}, {"feeds", located}, {"wants", wants}, {"seed", seed}}));
+}
+
+std::vector<Tensor> Reference::collect(const Json& reply) {
+  std::vector<Tensor> tensors;
+  for (const auto& tensor : worker_->collect(reply.at("tensors")))
+    tensors.push_back(tensor.value());
+  return tensors;
+}
+
+void Reference::take_notes(const Json& reply) {
+  for (const Json& note : reply.at("notes")) notes_.push_back(note);
+}
+
+}  // namespace driftline

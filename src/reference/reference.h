@@ -1,0 +1,93 @@
+// PyTorch, lent by a Python process. python/driftline/reference is the other end.
+#pragma once
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "driftline/check.h"
+#include "engines/worker.h"
+#include "reference/graph.h"
+
+namespace driftline {
+
+// What the user gave as input, with the inputs file read.
+struct InputSources {
+  InputRequest request;
+  std::vector<NamedTensor> tensors;
+};
+
+struct PreparedInputs {
+  TensorMap feeds;                  // by the candidate's input names
+  std::vector<Tensor> token_masks;  // [rows, tokens]; zero marks padding
+};
+
+// A new value for one argument of a recorded operation.
+struct Edit {
+  int operation = -1;
+  std::string argument;
+  std::variant<bool, std::int64_t, double, std::string, Shape> value;
+};
+
+// Each element moves by a random share, up to `relative`, of itself, plus up to `absolute`.
+struct Step {
+  int operation = -1;
+  std::vector<Edit> edits;
+  std::vector<std::pair<ValueId, double>> input_noise;
+  double relative_noise = 0;
+  double absolute_noise = 0;
+  std::vector<ValueId> drop;  // values that no later step reads
+};
+
+class Reference {
+ public:
+  // Starts Python, or connects to the Python that started us. Imports nothing yet.
+  explicit Reference(Arena& arena);
+
+  // The folder of an installed package, or an empty path.
+  std::filesystem::path locate(const std::string& package);
+
+  // After this, graph() holds the weights.
+  void load(const ReferenceSource& source, int threads);
+
+  // Ties inputs to the candidate's `signature`; with none, makes the reference's usual inputs.
+  PreparedInputs prepare(const InputSources& sources, const std::vector<onnx::Port>* signature);
+
+  // Runs the model once. After this, graph() holds the pass, and read() gives its outputs.
+  void record(bool with_cache);
+  void forget_outputs();
+
+  // A weight, input, constant or recorded output.
+  Tensor read(ValueId value) { return run({}, {}, {value})[0]; }
+
+  // Runs `steps` in order. A value in `feeds` is used as given, even if a step makes it.
+  std::vector<Tensor> run(const std::vector<Step>& steps, const std::map<ValueId, Tensor>& feeds,
+                          const std::vector<ValueId>& wants, int seed = 0);
+
+  // For the Python-only helpers that need no model.
+  Json call(const Json& request);
+
+  [[nodiscard]] ReferenceGraph& graph() { return graph_; }
+  [[nodiscard]] const std::map<std::string, double>& config() const { return config_; }
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  // Weights that the checkpoint lacks, and the loader made up.
+  [[nodiscard]] const std::vector<std::string>& untrained() const { return untrained_; }
+
+ private:
+  std::vector<Tensor> collect(const Json& reply);
+  void take_notes(const Json& reply);
+
+  Arena& arena_;
+  std::unique_ptr<Worker> worker_;
+  std::string python_;
+  bool answered_ = false;
+  ReferenceGraph graph_;
+  std::map<std::string, double> config_;
+  std::vector<std::string> notes_;
+  std::vector<std::string> untrained_;
+};
+
+}  // namespace driftline
