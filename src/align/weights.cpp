@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "reference/replay.h"
 #include "support/progress.h"
 
 namespace driftline {
@@ -112,7 +113,7 @@ WeightMap::WeightMap(Reference& reference, const onnx::Model& model,
 void WeightMap::pair_up(ValueId value, Samples& samples) {
   const Value& described = reference_.graph().values[value];
   if (!is_float(described.dtype) || element_count(described.shape) < 2) return;
-  const Tensor own = reference_.read(value);
+  const Tensor own = Replay(reference_, {}).evaluate(value);
   const Shape matrix = as_matrix(own.shape);
   const bool is_matrix = matrix[0] > 1;
   const Lines lines = sample_lines(matrix);
