@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <utility>
 
 #include "graph/operators.h"
 
@@ -15,6 +16,8 @@ constexpr std::size_t kMostValues = 48;
 
 // A stand-in that leaves less than this share of the error has found one of several faults.
 constexpr double kPartial = 0.85;
+// Any small tensor would leave about 1, so leaving this much shows nothing.
+constexpr double kGross = 0.6;
 
 }  // namespace
 
@@ -47,8 +50,7 @@ void Localizer::explain(const Pair& end, int reader, bool faint) {
   std::vector<Pair> given;
   Divergence found = compare(end, given);
   while (!found.judgement.agrees()) {
-    const std::optional<Trial> trial =
-        is_loose(end.value) ? best_substitution(found) : std::nullopt;
+    const std::optional<Trial> trial = best_substitution(found);
     if (!trial) {
       found.reader = reader;
       found.faint = faint;
@@ -128,16 +130,29 @@ bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
   if (!result) return false;
   const double error = at_.judge.distance(found.end.value, *result, found.end.tensor);
   const double before = found.judgement.error;
-  if (!(error < kPartial * before) && !(subtle && error < 1.05 * before)) return false;
-  const bool clears =
-      at_.judge.judge(found.end.value, *result, found.end.tensor, found.uncertainty, change)
-          .agrees();
+  if (!(error < std::min(kPartial * before, kGross)) && !(subtle && error < 1.05 * before))
+    return false;
+  std::set<std::string> starts;
+  for (const Pair& pair : pairs) starts.insert(pair.name);
+  std::vector<int> between = at_.window.span(found.end.name, starts);
+  std::erase_if(between,
+                [&](int index) { return !std::ranges::binary_search(found.nodes, index); });
+  const bool clears = at_.judge
+                          .judge(found.end.value, *result, found.end.tensor,
+                                 at_.window.uncertainty(between), change)
+                          .agrees();
+  if (!clears && !is_loose(found.end.value)) return false;
   if (clears || !search.best || error < 0.5 * search.best->error)
     search.best = {std::move(pairs), error, clears};
   return clears;
 }
 
 std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& found) {
+  // Where the reference only moves values, the fault is here unless the candidate computes.
+  const auto moves = [&](int index) { return onnx::is_movement(at_.window.flow().node(index)); };
+  const bool only_moves =
+      std::ranges::all_of(found.nodes, moves) || at_.window.is_matched(found.end.name);
+  if (!is_loose(found.end.value) && only_moves) return std::nullopt;
   Search search{found, {found.end.name}};
   for (const int index : std::views::reverse(found.nodes)) {
     for (const std::string& name : at_.window.flow().reads(index)) {

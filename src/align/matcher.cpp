@@ -10,6 +10,7 @@ namespace {
 constexpr int kSamples = 64;
 constexpr double kClose = 0.05;
 constexpr std::size_t kMostJudged = 3;
+constexpr double kUnrelated = 0.5;
 constexpr double kFar = 1e9;
 
 double sample_error(std::span<const double> ours, std::span<const double> theirs, bool masked) {
@@ -54,7 +55,10 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& own,
                        sample_error(ours, theirs, graph_.values[value].feeds_softmax)});
     }
   }
-  std::ranges::stable_sort(found, {}, &Guess::error);
+  // After a gross fault nothing is close, and the order of `names` is the better guide.
+  std::ranges::stable_sort(found, {}, [](const Guess& guess) {
+    return guess.error < kUnrelated ? guess.error : static_cast<double>(guess.layout.shape.size());
+  });
   // A tensor and its rearranged copies give the same reading. Tensors that merely tie do not.
   std::set<std::pair<std::string, double>> seen;
   std::erase_if(found, [&](const Guess& guess) {
@@ -68,8 +72,9 @@ Pair Matcher::pair(ValueId value, const Tensor& own, const Guess& guess) const {
           guess.layout.apply(*window_.stepper().find(guess.name), own.shape)};
 }
 
-std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level,
-                                   const Change& change) {
+std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level, const Pair* given) {
+  const Change change = given != nullptr ? Change().with(given->value, given->tensor) : Change();
+  const auto starts = given != nullptr ? std::set{given->name} : std::set<std::string>();
   // Where values cannot tell tensors apart, as when all are NaN, the place decides.
   std::vector<std::pair<int, std::string>> ranked;
   for (const std::string& name : window_.activations()) {
@@ -83,30 +88,19 @@ std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level,
   names.reserve(ranked.size());
   for (auto& [rank, name] : ranked) names.push_back(std::move(name));
 
-  const double close = std::max(kClose, kCoarseMargin * window_.largest_uncertainty());
+  const double close =
+      std::clamp(kCoarseMargin * window_.largest_uncertainty(), kClose, kUnrelated);
   std::optional<Match> nearest;
   std::size_t judged = 0;
   for (const Guess& guess : guesses(value, own, names, true)) {
     if (guess.error > close || ++judged > kMostJudged) break;
     Match match{pair(value, own, guess)};
     match.judgement = judge_.judge(value, own, match.pair.tensor,
-                                   window_.uncertainty(window_.span(guess.name)), change);
+                                   window_.uncertainty(window_.span(guess.name, starts)), change);
     if (match.judgement.agrees()) return match;
     if (!nearest) nearest = std::move(match);
   }
   return nearest;
-}
-
-Tensor Matcher::continuation(const Match& match, const Tensor& own) const {
-  if (!match.judgement.only_padding) return match.pair.tensor;
-  if (!is_float(own.dtype)) return own;
-  std::vector<float> merged = Floats(match.pair.tensor).copy();
-  const Floats ours(own);
-  const std::vector<std::uint8_t> padded = judge_.padded(own.shape);
-  for (std::int64_t i = 0; i < ours.size(); ++i) {
-    if (padded[i] != 0) merged[i] = ours[i];
-  }
-  return make_tensor(own.shape, std::move(merged));
 }
 
 }  // namespace driftline

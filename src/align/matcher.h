@@ -34,12 +34,9 @@ class Matcher {
   [[nodiscard]] Pair pair(ValueId value, const Tensor& own, const Guess& guess) const;
 
   // The tensor that agrees with `own`, or failing that the nearest one that comes close. `level`
-  // is where the value is expected.
-  std::optional<Match> find(ValueId value, const Tensor& own, int level, const Change& change = {});
-
-  // The tensor to continue from: the candidate's, except at padded tokens where they disagree.
-  // Keeping the reference's there lets any effect of that difference on real tokens show later.
-  [[nodiscard]] Tensor continuation(const Match& match, const Tensor& own) const;
+  // is where the value is expected, and `given` a stand-in that `own` was computed from.
+  std::optional<Match> find(ValueId value, const Tensor& own, int level,
+                            const Pair* given = nullptr);
 
  private:
   const ReferenceGraph& graph_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <ranges>
+#include <utility>
 
 #include "graph/operators.h"
 #include "support/progress.h"
@@ -14,6 +15,7 @@ namespace {
 constexpr int kPatience = 4;
 // The past of a loose value is held for this many levels.
 constexpr int kMemory = 12;
+constexpr double kMostDilution = 200;
 constexpr std::size_t kMostFollowers = 4;
 constexpr std::size_t kMostStandIns = 8;
 constexpr std::size_t kMostEarlierValues = 8;
@@ -41,8 +43,11 @@ class Walk {
     start_from_inputs();
     for (const auto& [level, operations] : levels) {
       show_progress("replaying the reference", level / (levels.rbegin()->first + 1.0));
-      for (const int index : operations) step(index);
-      while (stalled(kPatience) && recover()) {
+      for (const int index : operations) {
+        step(index);
+        while (std::exchange(realigned_, false)) step_again();
+      }
+      while (stalled(level) && recover()) {
       }
       end_of_level();
       release(level);
@@ -96,7 +101,7 @@ class Walk {
       if (match && match->judgement.agrees()) {
         accept(*match, results[i]);
       } else if (match && !at_.window.is_matched(at_.window.source_of(match->pair.name))) {
-        near_[wanted[i]] = match->pair;
+        near_[wanted[i]] = *match;
       }
     }
   }
@@ -109,18 +114,48 @@ class Walk {
     for (const int index : near_.empty() ? std::vector<int>() : at_.replay.span(value)) {
       for (const ValueId input : graph_.operations[index].inputs) {
         const auto near = near_.extract(input);
+        const double error = match.judgement.error;
+        // A large difference that leaves only rounding is a rewrite, such as a bias under a
+        // softmax.
+        if (!near || error < 2 * match.judgement.floor ||
+            near.mapped().judgement.error > kMostDilution * error)
+          continue;
         const auto result =
-            near ? at_.replay.attempt(value, Change().with(input, near.mapped().tensor))
-                 : std::nullopt;
-        if (result &&
-            at_.judge.distance(value, *result, match.pair.tensor) < 0.5 * match.judgement.error) {
-          localizer.explain(near.mapped(), index, true);
-        }
+            at_.replay.attempt(value, Change().with(input, near.mapped().pair.tensor));
+        if (result && at_.judge.distance(value, *result, match.pair.tensor) < 0.5 * error)
+          localizer.explain(near.mapped().pair, index, true);
       }
     }
     for (const auto& [paired, pair] : localizer.paired()) align(pair, pair.tensor);
-    align(match.pair, at_.matcher.continuation(match, own));
+    realigned_ |= !localizer.paired().empty();
+    align(match.pair, continuation(match, own));
     summary_.confirmed.insert(graph_.values[value].producer);
+  }
+
+  // The tensor to continue from: the candidate's, except at padded tokens where the two disagree.
+  // Keeping the reference's there lets any effect on real tokens show later. But a padded token
+  // may have no key to attend to, and any finite result of that is as good as another.
+  [[nodiscard]] Tensor continuation(const Match& match, const Tensor& own) const {
+    const bool masked = graph_.values[match.pair.value].feeds_softmax;
+    if (!match.judgement.only_padding && !masked) return match.pair.tensor;
+    const std::vector<std::uint8_t> padded = at_.judge.padded(own.shape);
+    if (padded.empty()) return match.pair.tensor;
+    if (!is_float(own.dtype)) return own;
+    const bool attends = std::ranges::any_of(at_.replay.span(match.pair.value), [&](int index) {
+      return graph_.operations[index].is({"softmax", "safe_softmax"});
+    });
+    std::vector<float> merged = Floats(match.pair.tensor).copy();
+    const Floats ours(own);
+    for (std::int64_t i = 0; i < ours.size(); ++i) {
+      if (padded[i] == 0) continue;
+      if (attends) {
+        merged[i] = std::isfinite(merged[i]) ? merged[i] : 0;
+      } else if (match.judgement.only_padding || ours[i] <= kMaskFill) {
+        merged[i] =
+            ours[i];  // a row of minus infinity would give NaN, and the reference's fill does not
+      }
+    }
+    return make_tensor(own.shape, std::move(merged));
   }
 
   void align(const Pair& pair, const Tensor& tensor) {
@@ -141,10 +176,13 @@ class Walk {
     });
   }
 
-  bool stalled(int depth) {
+  // A loose value also counts once it has waited that long for another branch of the model.
+  bool stalled(int level) {
     close_finished();
     return std::ranges::any_of(open_, [&](ValueId value) {
-      return at_.trails[value].loose && at_.trails[value].depth >= depth;
+      const Trail& trail = at_.trails[value];
+      return trail.loose && trail.depth > 0 &&
+             std::max(trail.depth, level - graph_.values[value].level) >= kPatience;
     });
   }
 
@@ -176,6 +214,7 @@ class Walk {
   }
 
   void step_again() {
+    close_finished();
     for (const int index : pending()) step(index);
   }
 
@@ -224,11 +263,7 @@ class Walk {
     const std::vector<ValueId> targets = followers(anchor, operations);
     for (const ValueId input : inputs) {
       const Tensor own = at_.replay.evaluate(input);
-      std::vector<Guess> guesses = at_.matcher.guesses(input, own, names, false);
-      // After a gross fault nothing is close, and the order of `names` is the better guide.
-      std::ranges::stable_sort(guesses, {}, [&](const Guess& guess) {
-        return guess.error < 0.5 ? -1 : std::ranges::find(names, guess.name) - names.begin();
-      });
+      const std::vector<Guess> guesses = at_.matcher.guesses(input, own, names, false);
       for (const Guess& guess : std::views::take(guesses, kMostStandIns)) {
         if (confirm(at_.matcher.pair(input, own, guess), anchor, targets, level)) return true;
       }
@@ -266,14 +301,14 @@ class Walk {
       return false;  // its values are not even valid here, such as indices out of range
     }
     for (std::size_t i = 0; i < targets.size(); ++i) {
-      const auto match = at_.matcher.find(targets[i], results[i], level, change);
+      const auto match = at_.matcher.find(targets[i], results[i], level, &stand_in);
       if (!match || !match->judgement.agrees() || at_.window.is_matched(match->pair.name)) continue;
       const onnx::Flow& flow = at_.window.flow();
       if (flow.value(match->pair.name).level <= flow.value(stand_in.name).level) continue;
       Localizer localizer(at_, handler_);
       localizer.explain(stand_in, anchor);
       for (const auto& [value, pair] : localizer.paired()) align(pair, pair.tensor);
-      align(match->pair, at_.matcher.continuation(*match, results[i]));
+      align(match->pair, continuation(*match, results[i]));
       return true;
     }
     return false;
@@ -306,7 +341,7 @@ class Walk {
 
   void judge_outputs() {
     at_.window.advance_to(std::numeric_limits<int>::max());
-    while (stalled(1) && recover()) {
+    while (stalled(std::numeric_limits<int>::max()) && recover()) {
     }
     Localizer localizer(at_, handler_);
     for (const OutputPair& output : outputs_) {
@@ -324,9 +359,10 @@ class Walk {
   const DivergenceHandler& handler_;
   std::vector<bool> done_;
   std::set<ValueId> compared_;
-  std::set<ValueId> open_;        // made, and still to be read
-  std::map<ValueId, Pair> near_;  // loose values with a candidate tensor just beyond rounding
+  std::set<ValueId> open_;         // made, and still to be read
+  std::map<ValueId, Match> near_;  // loose values with a candidate tensor just beyond rounding
   std::set<std::pair<int, bool>> anchors_tried_;
+  bool realigned_ = false;  // so loose values made from the old tensors are stale
   WalkSummary summary_;
 };
 

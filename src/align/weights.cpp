@@ -151,7 +151,7 @@ void WeightMap::pair_up(ValueId value, Samples& samples) {
     pair.relation = relate(views(own, *pair.stored, pair.layout), *pair.stored);
     // Vectors such as norm gains all look alike, so only a faithful copy is the same vector.
     if (!pair.relation.faithful() && !is_matrix) continue;
-    explained |= pair.relation.faithful() || pair.relation.kind != WeightRelation::Kind::different;
+    explained |= pair.relation.kind != WeightRelation::Kind::different;
     by_value_.emplace(value, pairs_.size());
     pairs_.push_back(std::move(pair));
   }
@@ -175,7 +175,9 @@ std::optional<Tensor> WeightMap::substitute(ValueId value, const Operation& read
     const WeightPair& pair = pairs_[entry->second];
     if (chosen == nullptr || pair.stored->lookup == reader.is({"embedding"})) chosen = &pair;
   }
-  if (chosen == nullptr || chosen->relation.kind != WeightRelation::Kind::rounded)
+  // A wrong step or range is reported from the weights alone, and the replay goes on past it.
+  if (chosen == nullptr ||
+      (chosen->relation.kind != WeightRelation::Kind::rounded && !chosen->relation.misquantized()))
     return std::nullopt;
   const auto [cached, fresh] = substitutes_.try_emplace(chosen);
   if (fresh) {
@@ -186,19 +188,19 @@ std::optional<Tensor> WeightMap::substitute(ValueId value, const Operation& read
   return cached->second;
 }
 
-double WeightMap::uncertainty(const onnx::StoredWeight& stored) const {
+double WeightMap::uncertainty(const onnx::StoredWeight& stored, double narrow_step) const {
   std::int64_t covered = 0;
   double worst = 0;
   std::set<std::int64_t> offsets;
   for (const WeightPair& pair : pairs_) {
-    if (pair.stored != &stored || !pair.relation.faithful() ||
+    if (pair.stored != &stored || pair.relation.kind == WeightRelation::Kind::different ||
         !offsets.insert(pair.layout.offset).second)
       continue;
     covered += element_count(pair.layout.shape);
     if (pair.relation.kind == WeightRelation::Kind::rounded)
       worst = std::max(worst, pair.relation.uncertainty);
   }
-  return covered >= element_count(stored.shape) ? worst : own_uncertainty(stored);
+  return covered >= element_count(stored.shape) ? worst : own_uncertainty(stored, narrow_step);
 }
 
 }  // namespace driftline

@@ -38,7 +38,7 @@ class WeightMap {
   void forget_substitutes() { substitutes_.clear(); }
 
   // Rounding in a stored weight that substitution does not pass to the reference.
-  [[nodiscard]] double uncertainty(const onnx::StoredWeight& stored) const;
+  [[nodiscard]] double uncertainty(const onnx::StoredWeight& stored, double narrow_step) const;
 
   // Both weights as matrices, for `relate`. `own` is the reference's tensor.
   [[nodiscard]] static WeightViews views(const Tensor& own, const onnx::StoredWeight& stored,

@@ -28,6 +28,8 @@ OpenedGraph open_up(const onnx::Model& source, Ort& engine, const TensorMap& fee
 WideGraph widen(onnx::Model opened) {
   WideGraph wide{std::move(opened)};
   wide.narrow = onnx::widen_floats(wide.model);
+  for (const auto& [name, type] : wide.narrow)
+    wide.step = std::max(wide.step, rounding_step(onnx::dtype_of(type).value()));
   onnx::use_float_kernels(wide.model);
   return wide;
 }
@@ -54,7 +56,7 @@ ExactGraph make_exact(const WideGraph& wide, const WeightMap& weights,
       // An epsilon is too small a part of its sum for its rounding to matter.
       if (original || std::abs(stored.at(0)) < 2e-3) continue;
     }
-    if (const double doubt = weights.uncertainty(stored); doubt > 0)
+    if (const double doubt = weights.uncertainty(stored, wide.step); doubt > 0)
       exact.uncertainties[name] = doubt;
   }
   onnx::bypass_quantizers(exact.model);

@@ -30,6 +30,7 @@ OpenedGraph open_up(const onnx::Model& source, Ort& engine, const TensorMap& fee
 struct WideGraph {
   onnx::Model model;
   std::map<std::string, int> narrow;  // the element type of each value that was f16 or bf16
+  double step = 0;                    // the rounding step of the narrowest of them
 };
 WideGraph widen(onnx::Model opened);
 

@@ -36,7 +36,7 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
     const Operation& operation = graph.operations[*reader];
     const bool few = std::ssize(pair.relation.bad_rows) * 4 <= value.shape[0];
     const bool confirmed = summary.confirmed.contains(*reader);
-    const bool quantizer = pair.relation.kind != WeightRelation::Kind::different;
+    const bool quantizer = pair.relation.misquantized();
     if (!quantizer && !(operation.is_product() ? few && confirmed : few || confirmed)) continue;
     Fault fault = weight_fault(pair.relation, *pair.stored, value.name);
     fault.modules = {operation.module};
@@ -44,7 +44,15 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
     fault.nodes = {fault.node};
     fault.operation = operation.name;
     fault.source = operation.source;
-    fault.evidence = "in the stored weight; these inputs do not show it";
+    fault.proven = quantizer;
+    fault.error = pair.relation.error;
+    fault.floor = pair.relation.needed;
+    fault.arithmetic = pair.stored->precision();
+    if (quantizer)
+      fault.proof =
+          "the reference's weight, rounded that way, is the candidate's, and the replay then "
+          "agrees";
+    fault.evidence = "in the stored weight, where these inputs do not show it";
     result.findings.push_back({fault, *reader});
     paired.insert(pair.value);
   }

@@ -71,7 +71,8 @@ bool feeds_softmax(const onnx::Flow& flow, const std::string& name) {
   return false;
 }
 
-void PrecisionAudit::observe(const Stepper& stepper, std::span<const int> nodes) {
+void PrecisionAudit::observe(const Stepper& stepper, std::span<const int> nodes,
+                             const TensorMap& results) {
   const onnx::Flow& flow = stepper.flow();
   for (const int index : nodes) {
     const onnx::Node& node = flow.node(index);
@@ -81,11 +82,11 @@ void PrecisionAudit::observe(const Stepper& stepper, std::span<const int> nodes)
     if (onnx::is_one_of(node, {"QuantizeLinear", "DynamicQuantizeLinear"}))
       audit_quantizer(stepper, node);
     const auto narrow = graph_->narrow.find(name);
-    const Tensor* tensor = stepper.find(name);
+    const auto result = results.find(name);
     if (narrow == graph_->narrow.end() || narrow->second != onnx::element::kFloat16 ||
-        tensor == nullptr)
+        result == results.end())
       continue;
-    const Drift range = measure_drift(*tensor, *tensor);
+    const Drift range = measure_drift(result->second, result->second);
     const double largest =
         std::max(range.reference_max, feeds_softmax(flow, name) ? 0 : -range.reference_min);
     if (largest > kLargestHalf) too_large.emplace_back(name, largest);

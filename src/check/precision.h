@@ -24,8 +24,9 @@ class PrecisionAudit {
  public:
   explicit PrecisionAudit(const WideGraph& graph) : graph_(&graph) {}
 
-  // Call it for each span, in order, while `stepper` still holds the span's tensors.
-  void observe(const Stepper& stepper, std::span<const int> nodes);
+  // Call it for each span, in order, while `stepper` still holds the span's tensors. `results` are
+  // the nodes' own, in fp32.
+  void observe(const Stepper& stepper, std::span<const int> nodes, const TensorMap& results);
 
   // The largest magnitude of an fp16 value that passes fp16's range; 0 for any other value.
   [[nodiscard]] double excess(const std::string& tensor) const;

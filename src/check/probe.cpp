@@ -39,9 +39,8 @@ class Round {
       : flow_(wide.model),
         written_(engine, flow_, widen(feeds), Ort::Weights::fed),
         unshared_(unshared),
-        result_{PrecisionAudit(wide)} {
-    for (const auto& [name, type] : wide.narrow)
-      coarse_step_ = std::max(coarse_step_, rounding_step(onnx::dtype_of(type).value()));
+        result_{PrecisionAudit(wide)},
+        coarse_step_(wide.step) {
     if (real == nullptr) return;
     real_.emplace(engine, *real, feeds, Ort::Weights::stored);
     if (std::ranges::any_of(real->model().graph.nodes, onnx::quantizes_activations))
@@ -155,7 +154,7 @@ class Round {
       if (failure.lost || imposed.empty()) throw;
       own = written_.advance(nodes);  // a namesake of another type or shape
     }
-    result_.precision.observe(written_, nodes);
+    result_.precision.observe(written_, nodes, own);
     noisy_.reset();
     for (const int index : nodes) {
       const History before = history_of(index);
@@ -283,7 +282,7 @@ class Round {
   std::optional<Stepper> real_;
   std::set<std::string>& unshared_;
   Probe result_;
-  double coarse_step_ = 0;
+  double coarse_step_;
   std::unordered_map<std::string, std::string> namesakes_;
   std::set<std::string> awaited_;  // real values not yet compared
   std::unordered_map<std::string, History> histories_;

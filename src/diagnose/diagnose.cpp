@@ -34,7 +34,9 @@ constexpr auto kCauses = std::to_array<Cause>({
     {"rope", suspect_rope, 4},
     {"offset", suspect_offset, 5},
     {"weights", suspect_weights, 6},
+    {"weights", suspect_swapped_weights, 6},
     {"zeros", suspect_zeros, 7},
+    {"layout", suspect_wrong_operand, 7},
     {"layout", suspect_layout, 8},
     {"overflow", suspect_overflow, 9},
     {"scale", suspect_scale_by_token, 10},
@@ -129,10 +131,14 @@ Finding Diagnoser::diagnose(const Divergence& divergence) {
   const bool extra = std::ranges::all_of(
       operations, [&](int other) { return at_.graph.operations[other].is_movement(); });
   for (const int node : divergence.nodes) {
-    if (!extra || inquiry.flow.node(node).label() != fault.node) continue;
+    if (!extra || inquiry.flow.node(node).label() != fault.node ||
+        inquiry.flow.node(node).op == "Reshape")
+      continue;
     module = module_named_by(inquiry.flow.node(node), at_.graph).value_or(module);
   }
   fault.modules = {module};
+  if (hypothesis.other_operation >= 0)
+    fault.modules.push_back(at_.graph.operations[hypothesis.other_operation].module);
   fault.operation = operation.name;
   fault.source = operation.source;
   if (held.empty()) {
@@ -148,28 +154,34 @@ std::string Diagnoser::choose_node(const Divergence& divergence,
                                    const Hypothesis& hypothesis) const {
   if (!hypothesis.node.empty()) return hypothesis.node;
   const onnx::Flow& flow = at_.window.flow();
-  // Of several factors, the one that the reference has no use for is the wrong one.
-  const auto is_strange = [&](const onnx::Node& node) {
-    return std::ranges::any_of(node.inputs, [&](const std::string& name) {
+  // Of several factors, the wrong one is one that the reference has no use for, or else a 1.
+  const auto familiarity = [&](const onnx::Node& node) {
+    for (const std::string& name :
+         onnx::is_one_of(node, {"Mul", "Div"}) ? node.inputs : std::vector<std::string>()) {
       const onnx::Constant* constant = flow.constant(name);
       const Tensor* held = at_.window.stepper().find(name);
       const auto number = constant != nullptr
                               ? constant->tensor()
                               : (held != nullptr ? std::optional(*held) : std::nullopt);
-      return number && number->size() == 1 &&
-             (number->at(0) == 1 || !constants_.is_known(number->at(0)));
-    });
+      if (!number || number->size() != 1) continue;
+      if (number->at(0) == 1) return 1;
+      if (!constants_.is_known(number->at(0))) return 0;
+    }
+    return 2;
   };
-  std::vector<const onnx::Node*> nodes;
-  for (const int index : std::views::reverse(divergence.nodes)) nodes.push_back(&flow.node(index));
-  const auto rank = [&](const onnx::Node* node) {
-    const auto listed_at = std::ranges::find(hypothesis.ops, node->op);
-    const bool listed = listed_at != hypothesis.ops.end();
-    const bool strange = listed && onnx::is_one_of(*node, {"Mul", "Div"}) && is_strange(*node);
-    return std::tuple(!strange, listed_at - hypothesis.ops.begin(), onnx::is_movement(*node),
-                      onnx::product_count(*node) < 2);
+  // What is extra starts at the first node; what is wrong is usually the last.
+  const bool extra = std::ranges::all_of(
+      divergence.operations, [&](int index) { return at_.graph.operations[index].is_movement(); });
+  const auto rank = [&](int index) {
+    const onnx::Node& node = flow.node(index);
+    const auto listed_at = std::ranges::find(hypothesis.ops, node.op);
+    return std::tuple(flow.value(node.outputs[0]).basis != Basis::activation,
+                      listed_at != hypothesis.ops.end() ? familiarity(node) : 2,
+                      listed_at - hypothesis.ops.begin(), onnx::is_movement(node),
+                      onnx::product_count(node) < 2, extra ? index : -index);
   };
-  return nodes.empty() ? divergence.end.name : std::ranges::min(nodes, {}, rank)->label();
+  return divergence.nodes.empty() ? divergence.end.name
+                                  : flow.node(std::ranges::min(divergence.nodes, {}, rank)).label();
 }
 
 }  // namespace driftline

@@ -10,7 +10,7 @@
 namespace driftline {
 
 struct Finding {
-  Fault fault;         // with one module
+  Fault fault;
   int operation = 0;   // the reference's, for order
   ValueId table = -1;  // see Hypothesis
 };

@@ -75,8 +75,9 @@ std::vector<Fault> group_findings(std::vector<Finding> findings, const Reference
       continue;
     }
     Fault& fault = group->fault;
-    if (std::ranges::count(fault.modules, finding.fault.modules[0]) == 0)
-      fault.modules.push_back(finding.fault.modules[0]);
+    for (const std::string& module : finding.fault.modules) {
+      if (std::ranges::count(fault.modules, module) == 0) fault.modules.push_back(module);
+    }
     if (std::ranges::count(fault.nodes, finding.fault.node) == 0)
       fault.nodes.push_back(finding.fault.node);
   }

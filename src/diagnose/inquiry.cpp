@@ -14,6 +14,7 @@ namespace driftline {
 namespace {
 
 constexpr int kMostRefinements = 12;
+constexpr double kNearlyAll = 0.01;  // the share of the error that a repair may leave
 
 double dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
@@ -93,8 +94,14 @@ std::optional<Judgement> Inquiry::judge(const Hypothesis& hypothesis) {
   // Nothing that leaves most of the error can hold, and this spares it the noisy replay.
   const double error = at_.judge.distance(target, *result, found.end.tensor);
   if (!(error < 0.5 * found.judgement.error)) return std::nullopt;
-  return at_.judge.judge(target, *result, found.end.tensor,
-                         std::max(found.uncertainty, hypothesis.uncertainty), change);
+  Judgement judgement =
+      at_.judge.judge(target, *result, found.end.tensor,
+                      std::max(found.uncertainty, hypothesis.uncertainty), change);
+  // A tensor that we compute here has no operations to add noise to, so the original's floor
+  // serves.
+  if (error < kFloatMargin * found.judgement.floor && error < kNearlyAll * found.judgement.error)
+    judgement.excess = std::min(judgement.excess, 1.0);
+  return judgement;
 }
 
 std::optional<std::vector<double>> Inquiry::residual(const Change& change) {
@@ -181,6 +188,20 @@ std::vector<Inquiry::Operand> Inquiry::candidate_operands(const Shape& like) {
     }
   }
   return operands;
+}
+
+std::vector<std::pair<ValueId, Tensor>> Inquiry::candidate_inputs() const {
+  std::set<std::string> names{found.end.name};
+  for (const int index : found.nodes)
+    names.insert(flow.reads(index).begin(), flow.reads(index).end());
+  std::vector<std::pair<ValueId, Tensor>> inputs;
+  for (const std::string& name : names) {
+    const auto aligned = at_.window.matched().find(name);
+    const Tensor* tensor = at_.window.stepper().find(name);
+    if (aligned != at_.window.matched().end() && tensor != nullptr)
+      inputs.emplace_back(aligned->second, *tensor);
+  }
+  return inputs;
 }
 
 std::vector<const onnx::StoredWeight*> Inquiry::stored_weights() const {

@@ -25,6 +25,7 @@ struct Hypothesis {
   std::vector<std::string> ops;  // the ONNX operators likely to hold it, likeliest first
   std::string node;              // or the very node
   ValueId table = -1;            // a mask or table that is wrong, perhaps for other layers too
+  int other_operation = -1;      // a second one, where two are exchanged
   double uncertainty = 0;        // rounding that the change itself brings
   bool fitted = false;           // to half of the entries
   bool untested = false;         // it only restates the evidence, so it can never be proven
@@ -80,6 +81,9 @@ class Inquiry {
   };
   std::vector<Operand> candidate_operands(const Shape& like);
 
+  // The aligned tensors that the candidate's nodes start from, with the values that they are.
+  [[nodiscard]] std::vector<std::pair<ValueId, Tensor>> candidate_inputs() const;
+
   // The stored weights that the candidate's nodes apply.
   [[nodiscard]] std::vector<const onnx::StoredWeight*> stored_weights() const;
 
@@ -118,6 +122,8 @@ void suspect_routing(Inquiry& inquiry, const Propose& propose);
 void suspect_scale(Inquiry& inquiry, const Propose& propose);
 void suspect_scale_by_token(Inquiry& inquiry, const Propose& propose);
 void suspect_softcap(Inquiry& inquiry, const Propose& propose);
+void suspect_swapped_weights(Inquiry& inquiry, const Propose& propose);
+void suspect_wrong_operand(Inquiry& inquiry, const Propose& propose);
 void suspect_weights(Inquiry& inquiry, const Propose& propose);
 void suspect_zeros(Inquiry& inquiry, const Propose& propose);
 

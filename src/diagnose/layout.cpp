@@ -55,7 +55,7 @@ bool try_swapped_axes(Inquiry& inquiry, const Propose& propose, ValueId value) {
                      "a transpose is missing or extra",
                      "those axes swapped",
                      {{"axes", {1.0 * first, 1.0 * second}}},
-                     inquiry.makes(value) ? inquiry.graph.values[value].producer : -1,
+                     inquiry.graph.values[value].producer,
                      kOperators})) {
           return true;
         }

@@ -58,6 +58,31 @@ bool try_addend(Inquiry& inquiry, const Propose& propose, int index, ValueId add
   return false;
 }
 
+// A vector of the candidate's, added to a value inside a span that has no aligned point there.
+bool try_extra_bias(Inquiry& inquiry, const Propose& propose) {
+  for (const onnx::StoredWeight* stored : inquiry.stored_weights()) {
+    for (const ValueId value : inquiry.activations()) {
+      const Shape& shape = inquiry.graph.values[value].shape;
+      const Operation* maker = inquiry.graph.producer(value);
+      if (stored->shape.size() != 1 || maker == nullptr || !maker->is_product() || shape.empty() ||
+          shape.back() != stored->shape[0])
+        continue;
+      std::vector<float> shifted = Floats(inquiry.value(value)).copy();
+      const Floats bias(stored->values());
+      for (std::int64_t i = 0; i < std::ssize(shifted); ++i) shifted[i] += bias[i % bias.size()];
+      if (propose({.change = Inquiry::replacing(value, shape, std::move(shifted)),
+                   .summary = "a bias is added that should not be",
+                   .explanation = "the error is exactly " + stored->name,
+                   .repair = "that bias",
+                   .operation = inquiry.graph.values[value].producer,
+                   .ops = kAdders})) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 // One constant for each index along an axis with that stride and length.
 bool try_constants(Inquiry& inquiry, const Propose& propose, std::int64_t stride,
                    std::int64_t length) {
@@ -101,6 +126,7 @@ void suspect_offset(Inquiry& inquiry, const Propose& propose) {
       if (try_addend(inquiry, propose, index, addend)) return;
     }
   }
+  if (try_extra_bias(inquiry, propose)) return;
   if (inquiry.shape.empty() || try_constants(inquiry, propose, 1, 1) ||
       try_constants(inquiry, propose, 1, inquiry.shape.back()))
     return;

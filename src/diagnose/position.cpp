@@ -30,16 +30,44 @@ std::vector<Numbering> numberings() {
 
 bool try_rotary(Inquiry& inquiry, const Propose& propose) {
   const Rotaries rotaries(inquiry);
-  return !rotaries.empty() && std::ranges::any_of(numberings(), [&](const Numbering& numbering) {
-    const RotaryVariant variant{[&](const Turn& turn) {
-      return (numbering.position(turn.position, turn.token) - turn.position) * turn.frequency;
-    }};
+  if (rotaries.empty()) return false;
+  const auto attempt = [&](const auto& position, const std::string& summary,
+                           const std::vector<Parameter>& parameters) {
+    const RotaryVariant variant{
+        [&](const Turn& turn) { return (position(turn) - turn.position) * turn.frequency; }};
     return rotaries.propose(propose, variant,
-                            {.summary = numbering.summary,
+                            {.summary = summary,
                              .explanation = "those positions give the candidate's rotations",
                              .repair = "those positions",
-                             .parameters = numbering.parameters});
-  });
+                             .parameters = parameters});
+  };
+  for (const Numbering& numbering : numberings()) {
+    // Position 0 for all is no rotation at all, which is the rope cause's to name.
+    const auto position = [&](const Turn& turn) {
+      return numbering.position(turn.position, turn.token);
+    };
+    if (numbering.position(7, 7) != 0 && attempt(position, numbering.summary, numbering.parameters))
+      return true;
+  }
+  // The candidate's table of sines shows its positions in its slowest channel.
+  const std::int64_t width = rotaries.shape().back();
+  for (const Inquiry::Operand& operand : inquiry.candidate_operands(rotaries.shape())) {
+    std::vector<double> positions;
+    for (std::int64_t i = width - 1; i < operand.tensor.size(); i += width) {
+      positions.push_back(
+          std::round(std::asin(operand.tensor.at(i) / rotaries.amplitude()) / rotaries.slowest()));
+    }
+    // Positions that are all multiples of one number are a stretch, which is the rope cause's too.
+    const bool counted = std::ranges::adjacent_find(positions, [](double a, double b) {
+                           return b == a + 1;
+                         }) != positions.end();
+    const auto position = [&](const Turn& turn) {
+      return positions[turn.row % std::ssize(positions)];
+    };
+    if (counted && attempt(position, "tokens have wrong positions", {{"positions", positions}}))
+      return true;
+  }
+  return false;
 }
 
 // A table read at indices that are not token ids.
@@ -49,7 +77,8 @@ bool try_table(Inquiry& inquiry, const Propose& propose, int index) {
   const ValueId result = lookup.outputs[0];
   const bool positional =
       lookup.module.find("pos") != std::string::npos || lookup.module.ends_with("wpe");
-  if (!lookup.is({"embedding"}) || (inquiry.graph.is_activation(result) && !positional)) return false;
+  if (!lookup.is({"embedding"}) || (inquiry.graph.is_activation(result) && !positional))
+    return false;
   const auto hypothesis = [&](Change change, const std::string& summary,
                               const std::string& explanation, const std::string& repair) {
     return Hypothesis{.change = std::move(change),

@@ -48,7 +48,7 @@ Rotaries::Rotaries(Inquiry& inquiry) : graph_(inquiry.graph) {
           std::round(table.angles[i - column + width - 1] / frequency(width - 1));
       const auto pair = static_cast<double>(table.neighbours ? column / 2 : column % (width / 2));
       table.turns.push_back({position, frequency(column), i / width % token_count(table.shape),
-                             2 * pair / static_cast<double>(width)});
+                             i / width, 2 * pair / static_cast<double>(width)});
     }
     sites_.push_back(site);
     tables_.push_back(std::move(table));

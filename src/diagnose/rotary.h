@@ -12,6 +12,7 @@ struct Turn {
   double position = 0;
   double frequency = 0;    // radians a position
   std::int64_t token = 0;  // its index along the table's token axis
+  std::int64_t row = 0;    // its row of the table
   double pair = 0;         // which pair of channels, from 0 for the fastest up to 1
 };
 
@@ -28,7 +29,9 @@ class Rotaries {
 
   [[nodiscard]] bool empty() const { return sites_.empty(); }
   [[nodiscard]] const std::vector<Rotation>& sites() const { return sites_; }
-  [[nodiscard]] double base() const;       // as the tables imply
+  [[nodiscard]] double base() const;  // as the tables imply
+  [[nodiscard]] const Shape& shape() const { return tables_[0].shape; }
+  [[nodiscard]] double slowest() const { return tables_[0].turns[shape().back() - 1].frequency; }
   [[nodiscard]] double amplitude() const;  // of the tables; 1 unless they carry a scaling factor
 
   // Applies the variant to every site, or just to site `only`.

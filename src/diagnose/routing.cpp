@@ -1,4 +1,6 @@
 // routing: tokens go to other experts, or the experts' results are weighted another way.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -39,6 +41,25 @@ const std::vector<std::pair<const char*, RowEdit>>& weightings() {
   return all;
 }
 
+// More experts change the shapes of a recorded pass, so this one is read off the node.
+bool has_other_count(Inquiry& inquiry, const Propose& propose, int chooser) {
+  const auto expected =
+      static_cast<std::int64_t>(inquiry.operation(chooser).number("k").value_or(0));
+  return std::ranges::any_of(inquiry.found.nodes, [&](int index) {
+    const onnx::Node& node = inquiry.flow.node(index);
+    const std::int64_t count = node.op.ends_with("MoE") ? node.integer("k", 1) : expected;
+    return count > expected &&
+           propose({.change = Change().with(inquiry.target, inquiry.found.end.tensor),
+                    .summary = fmt::format("each token goes to {} experts, and should go to {}",
+                                           count, expected),
+                    .explanation = "the node's k differs",
+                    .parameters = {{"k", {static_cast<double>(count)}}},
+                    .operation = chooser,
+                    .node = node.label(),
+                    .untested = true});
+  });
+}
+
 }  // namespace
 
 void suspect_routing(Inquiry& inquiry, const Propose& propose) {
@@ -55,7 +76,9 @@ void suspect_routing(Inquiry& inquiry, const Propose& propose) {
     const Value& described = inquiry.graph.values[value];
     if (choice == nullptr) continue;
     const int index = inquiry.makes(value) ? described.producer : -1;
+    const int chooser = inquiry.graph.values[choice->outputs[0]].producer;
     const Operation& maker = *inquiry.graph.producer(value);
+    if (&maker == choice && has_other_count(inquiry, propose, chooser)) return;
     if (maker.is({"sum"}) &&
         attempt(inquiry.filled(value, 1), "routing weights are not normalised", index))
       return;
@@ -69,7 +92,7 @@ void suspect_routing(Inquiry& inquiry, const Propose& propose) {
           static_cast<double>(inquiry.graph.values[choice->inputs[0]].shape.back());
       if (attempt(
               inquiry.mapped(value, value, [&](double id) { return std::fmod(id + 1, experts); }),
-              "each token goes to the next expert", index))
+              "each token goes to the next expert", chooser))
         return;
       continue;
     }

@@ -70,7 +70,7 @@ void for_each_stand_in(Inquiry& inquiry, const std::function<bool(const StandIn&
 Fault weight_fault(const WeightRelation& relation, const onnx::StoredWeight& stored,
                    const std::string& name) {
   using Kind = WeightRelation::Kind;
-  if (relation.kind == Kind::too_coarse || relation.kind == Kind::clipped) {
+  if (relation.misquantized()) {
     const bool coarse = relation.kind == Kind::too_coarse;
     return {.cause = "quantization",
             .summary =

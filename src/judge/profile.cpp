@@ -41,7 +41,8 @@ std::int64_t token_stride(const Shape& shape, std::int64_t rows, std::int64_t to
   if (shape[0] == rows * tokens && shape.size() > 1) return strides[0];
   if (shape[0] % rows != 0) return 0;
   if (shape.size() == 4 && shape[2] == tokens) return strides[2];  // [rows, heads, tokens, ...]
-  for (std::size_t axis = 1; axis < shape.size(); ++axis) {
+  // The last of four axes is keys, whose padding is the mask's business.
+  for (std::size_t axis = 1; axis < std::min<std::size_t>(shape.size(), 3); ++axis) {
     if (shape[axis] == tokens) return strides[axis];
   }
   return 0;

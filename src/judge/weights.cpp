@@ -108,20 +108,27 @@ class Comparison {
       high = std::max(high, theirs);
     });
     Sums steps;
-    double residual = 0;
+    Sums peaks;
+    double unclipped = 0;
+    double clipped = 0;
     each(relation, [&](auto, auto, auto position, double ours, double theirs) {
       const std::int32_t group = groups_[position];
-      const bool coarse = std::abs(used[group]) > needed[group];
-      const double held =
-          coarse ? ours : std::clamp(ours, ranges[group].first, ranges[group].second);
-      residual += (theirs - held) * (theirs - held);
+      const auto [low, high] = ranges[group];
+      unclipped += std::pow(theirs - ours, 2);
+      clipped += std::pow(theirs - std::clamp(ours, low, high), 2);
       steps.error += static_cast<double>(used[group]) * used[group];
       steps.reference += needed[group] * needed[group];
+      peaks.error += std::pow(std::max(high, -low), 2);
+      peaks.reference += std::pow(needed[group] * levels(stored_.quantization.value()) / 2, 2);
     });
-    relation.step_ratio = std::sqrt(steps.error / steps.reference);
-    if (residual > steps.error / 4) return;
-    if (relation.step_ratio > 2) relation.kind = Kind::too_coarse;
-    if (relation.step_ratio < 0.75) relation.kind = Kind::clipped;
+    // No value is rounded by more than half a step.
+    if (unclipped <= steps.error / 4 && steps.error > 4 * steps.reference) {
+      relation.kind = Kind::too_coarse;
+      relation.step_ratio = std::sqrt(steps.error / steps.reference);
+    } else if (clipped <= std::max(steps.error, steps.reference) && clipped < unclipped / 4) {
+      relation.kind = Kind::clipped;
+      relation.step_ratio = std::sqrt(peaks.error / peaks.reference);
+    }
   }
 
   [[nodiscard]] std::int64_t shortest_line() const { return std::min(rows_, columns_); }
@@ -195,7 +202,7 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
     return best;
   if (best.faithful() && !stored.quantization) return best;
   if (stored.quantization && !best.faithful()) comparison.name_quantizer_fault(best);
-  if (best.kind == Kind::too_coarse || best.kind == Kind::clipped) return best;
+  if (best.misquantized()) return best;
 
   // Rounding to nearest shrinks weights by about the square of its error; more is a real factor.
   const auto size = static_cast<double>(views.values.size());
@@ -229,12 +236,12 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
   return best;
 }
 
-double own_uncertainty(const onnx::StoredWeight& stored) {
+double own_uncertainty(const onnx::StoredWeight& stored, double narrow_step) {
   if (!stored.quantization) {
-    if (dtype_bytes(stored.floats.dtype) >= 4) return 0;
-    return std::ranges::all_of(Floats(stored.floats), is_exact)
-               ? 0
-               : rounding_step(stored.floats.dtype);
+    const bool wide = dtype_bytes(stored.floats.dtype) >= 4;
+    if (wide && (narrow_step == 0 || stored.floats.size() == 1)) return 0;
+    if (std::ranges::all_of(Floats(stored.floats), is_exact)) return 0;
+    return wide ? narrow_step : rounding_step(stored.floats.dtype);
   }
   const std::int64_t size = element_count(stored.shape);
   if (size == 1) return 0;  // its scale holds it
@@ -242,7 +249,16 @@ double own_uncertainty(const onnx::StoredWeight& stored) {
                           reshaped(stored.values(), {1, size}), stored.groups()};
   WeightRelation itself;
   Comparison(views, stored).measure(itself);
-  return itself.needed * std::sqrt(3.0);  // noise is uniform, and this is its half-width
+  const Floats steps = stored.steps();
+  const auto* group = reinterpret_cast<const std::int32_t*>(views.groups->data);
+  Sums used;
+  for (const float value : Floats(views.values)) {
+    used.error += std::pow(steps[*group++] * kUniformRms, 2);
+    used.reference += static_cast<double>(value) * value;
+  }
+  const double own = used.reference > 0 ? std::sqrt(used.error / used.reference) : 0;
+  return std::clamp(own, itself.needed, kQuantizerMargin * itself.needed) *
+         std::sqrt(3.0);  // noise is uniform, and this is its half-width
 }
 
 }  // namespace driftline

@@ -35,10 +35,13 @@ struct WeightRelation {
   double error = 0;        // relative L2, after those scales
   double needed = 0;       // the same measure, for right rounding
   double uncertainty = 0;  // how well the scales are known
-  double step_ratio = 1;   // the step used over the step needed
+  double step_ratio = 1;   // the step or range used, over the one needed
   std::vector<std::int64_t> bad_rows;
 
   [[nodiscard]] bool faithful() const { return kind == Kind::same || kind == Kind::rounded; }
+  [[nodiscard]] bool misquantized() const {
+    return kind == Kind::too_coarse || kind == Kind::clipped;
+  }
   [[nodiscard]] bool rescaled() const { return !row_scales.empty() || !column_scales.empty(); }
 
   // The stored values with the scales divided out.
@@ -47,8 +50,10 @@ struct WeightRelation {
 
 WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored);
 
-// The relative rounding that a weight with no known original may carry. It comes from the
-// values' range, never from the candidate's own step.
-double own_uncertainty(const onnx::StoredWeight& stored);
+// The relative rounding that a weight with no known original may carry. The
+// candidate's own step counts only up to the margin over what the values' range needs.
+// `narrow_step` is that of the graph's narrow floats, from which an fp32 table may have been
+// folded.
+double own_uncertainty(const onnx::StoredWeight& stored, double narrow_step);
 
 }  // namespace driftline

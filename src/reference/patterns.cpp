@@ -20,6 +20,9 @@ class Finder {
         add_rotation(operation.inputs[0], operation.inputs[1], operation.outputs[0]);
         add_rotation(operation.inputs[1], operation.inputs[0], operation.outputs[0]);
       }
+      if (operation.is({"rsqrt", "sqrt"}) ||
+          std::abs(operation.number("exponent").value_or(0)) == 0.5)
+        add_deviation(operation);
       if (operation.is({"tanh", "sigmoid", "erf", "softplus"}) &&
           (add_soft_cap(operation) || add_gated(operation)))
         continue;
@@ -82,6 +85,16 @@ class Finder {
   static bool with_number(const Operation* operation) {
     return operation != nullptr && operation->is({"mul", "div", "add"}) &&
            operation->number("other");
+  }
+
+  // sqrt(mean(x^2) + epsilon), where the sum and the mean differ by less than rounding.
+  void add_deviation(const Operation& root) {
+    const Operation* sum = graph_.producer(root.inputs[0]);
+    const Operation* mean = with_number(sum) ? graph_.producer(sum->inputs[0]) : nullptr;
+    if (mean == nullptr || !mean->is({"mean", "sum", "var"})) return;
+    found_.inner.insert({root.outputs[0], sum->outputs[0], mean->outputs[0]});
+    const Operation* square = graph_.producer(mean->inputs[0]);
+    if (square != nullptr && square->is({"pow", "square"})) found_.inner.insert(square->outputs[0]);
   }
 
   bool add_soft_cap(const Operation& tanh) {

@@ -27,7 +27,7 @@ struct Curve {
 struct Patterns {
   std::vector<Rotation> rotations;
   std::vector<Curve> curves;  // one-operation activations too
-  std::set<ValueId> inner;    // the values inside them
+  std::set<ValueId> inner;    // the values inside them, and inside spelled-out norms
 };
 
 Patterns find_patterns(const ReferenceGraph& graph);

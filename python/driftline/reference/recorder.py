@@ -115,6 +115,9 @@ class Recorder(TorchDispatchMode):
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         written = [key for key in written if tensors_in(given.get(key))]
         arguments = {key: self._refer(name, key, item) for key, item in given.items()}
+        for argument in schema.arguments:  # so that an epsilon left at its default can be edited
+            if isinstance(argument.default_value, float):
+                arguments.setdefault(argument.name, argument.default_value)
         targets = tensors_in([given[key] for key in written])
         reshapes = torch.Tag.inplace_view in func.tags
         for tensor in targets:
