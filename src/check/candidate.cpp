@@ -13,6 +13,19 @@ namespace {
 // About one step of an 8-bit quantizer over a tensor with a few outliers.
 constexpr double kUnknownQuantizer = 0.05;
 
+// Whether the node still rounds activations, or reads quantized weights that were not decoded.
+bool is_opaque(const onnx::Flow& flow, const onnx::Node& node, const WeightMap& weights) {
+  const auto unknown = [&](const std::string& name) {
+    const onnx::Constant* codes = flow.constant(name);
+    return std::ranges::none_of(weights.stored(), [&](const onnx::StoredWeight& stored) {
+      return stored.quantization && codes != nullptr && flow.has(stored.name) && flow.constant(stored.name) == codes;
+    });
+  };
+  if (node.op == "DequantizeLinear") return unknown(onnx::codes_behind(flow, node));
+  if (node.op == "GatherBlockQuantized" || node.op == "MatMulNBits") return unknown(node.input(node.op == "MatMulNBits" ? 1 : 0));
+  return onnx::quantizes_activations(node) || onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"});
+}
+
 }  // namespace
 
 OpenedGraph open_up(const onnx::Model& source, Ort& engine, const TensorMap& feeds) {
@@ -60,10 +73,10 @@ ExactGraph make_exact(const WideGraph& wide, const WeightMap& weights,
       exact.uncertainties[name] = doubt;
   }
   onnx::bypass_quantizers(exact.model);
-  for (const onnx::Node& node : exact.model.graph.nodes) {
-    if (!onnx::quantizes_activations(node) &&
-        !onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"}))
-      continue;
+  const onnx::Flow flow(exact.model);
+  for (const int index : flow.live()) {
+    const onnx::Node& node = flow.node(index);
+    if (!is_opaque(flow, node, weights)) continue;
     exact.opaque.push_back(node.label() + " (" + node.op + ")");
     for (const std::string& input : node.reads()) exact.uncertainties[input] = kUnknownQuantizer;
   }

@@ -149,9 +149,10 @@ std::optional<double> Inquiry::fit(const std::string& name,
     std::ranges::transform(best[0].residual, best[1].residual, slope.begin(), std::minus<>());
     const double move =
         -dot(best[0].residual, slope) / dot(slope, slope) * (best[0].parameter - best[1].parameter);
-    if (!std::isfinite(move) || std::abs(move) <= 1e-8 * std::abs(best[0].parameter) ||
-        !visit(best[0].parameter + move))
-      break;
+    if (!std::isfinite(move) || std::abs(move) <= 1e-8 * std::abs(best[0].parameter)) break;
+    const double cost = best[0].cost;
+    if (!visit(best[0].parameter + move) && !visit(best[0].parameter + (move / 3))) break;
+    if (round > 2 && best[0].cost > 0.9 * cost) break;  // it has settled, on the answer or not
   }
   if (best.empty() || !holds(best[0].parameter)) return std::nullopt;
   const double error = error_with(change(best[0].parameter));

@@ -92,12 +92,7 @@ class Finder {
 
   void add_quantized(const Node& node) {
     if (node.op == "DequantizeLinear") {
-      std::string codes = node.input(0);
-      for (const Node* maker = flow_.producer(codes);
-           maker != nullptr && is_one_of(*maker, {"Gather", "Identity"});
-           maker = flow_.producer(codes)) {
-        codes = maker->input(0);
-      }
+      const std::string codes = codes_behind(flow_, node);
       const bool looked_up = flow_.constant(node.input(0)) == nullptr;
       add_codes(node, codes, node.input(1), node.input(2), looked_up ? -1 : node.integer("axis", 1),
                 node.integer("block_size", 0));
@@ -240,6 +235,14 @@ std::string StoredWeight::precision() const {
   if (quantization) return std::to_string(quantization->bits) + "-bit";
   const std::string name(dtype_name(floats.dtype));
   return name[0] == 'f' ? "fp" + name.substr(1) : name;
+}
+
+std::string codes_behind(const Flow& flow, const Node& dequantizer) {
+  std::string codes = dequantizer.input(0);
+  for (const Node* maker = flow.producer(codes); maker != nullptr && (is_movement(*maker) || is_lookup(*maker)); maker = flow.producer(codes)) {
+    codes = maker->input(0);
+  }
+  return codes;
 }
 
 std::vector<StoredWeight> stored_weights(const Flow& flow) { return Finder(flow).find(); }

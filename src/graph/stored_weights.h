@@ -37,6 +37,9 @@ struct StoredWeight {
   [[nodiscard]] Tensor groups() const;
 };
 
+// The value whose elements a DequantizeLinear node reads, behind any look-ups and moves.
+std::string codes_behind(const Flow& flow, const Node& dequantizer);
+
 // Throws Error if a quantized weight's scales do not fit its shape.
 std::vector<StoredWeight> stored_weights(const Flow& flow);
 
