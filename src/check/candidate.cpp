@@ -18,12 +18,15 @@ bool is_opaque(const onnx::Flow& flow, const onnx::Node& node, const WeightMap& 
   const auto unknown = [&](const std::string& name) {
     const onnx::Constant* codes = flow.constant(name);
     return std::ranges::none_of(weights.stored(), [&](const onnx::StoredWeight& stored) {
-      return stored.quantization && codes != nullptr && flow.has(stored.name) && flow.constant(stored.name) == codes;
+      return stored.quantization && codes != nullptr && flow.has(stored.name) &&
+             flow.constant(stored.name) == codes;
     });
   };
   if (node.op == "DequantizeLinear") return unknown(onnx::codes_behind(flow, node));
-  if (node.op == "GatherBlockQuantized" || node.op == "MatMulNBits") return unknown(node.input(node.op == "MatMulNBits" ? 1 : 0));
-  return onnx::quantizes_activations(node) || onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"});
+  if (node.op == "GatherBlockQuantized" || node.op == "MatMulNBits")
+    return unknown(node.input(node.op == "MatMulNBits" ? 1 : 0));
+  return onnx::quantizes_activations(node) ||
+         onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"});
 }
 
 }  // namespace
@@ -86,6 +89,14 @@ ExactGraph make_exact(const WideGraph& wide, const WeightMap& weights,
 TensorMap emulate(onnx::Model opened, Ort& engine, const TensorMap& feeds) {
   onnx::widen_floats(opened, true);
   return engine.run_once(std::move(opened), widen(feeds), Ort::Weights::fed);
+}
+
+bool is_low_precision(const onnx::Model& model) {
+  return uses_narrow_floats(model) ||
+         std::ranges::any_of(model.graph.nodes, [](const onnx::Node& node) {
+           return onnx::quantizes_activations(node) ||
+                  onnx::is_one_of(node, {"DequantizeLinear", "MatMulNBits"});
+         });
 }
 
 bool uses_narrow_floats(const onnx::Model& model) {

@@ -15,8 +15,8 @@ namespace driftline {
 struct RealRun {
   TensorMap outputs;
   std::vector<std::string> passes;  // of the optimiser, that changed the graph
-  std::filesystem::path optimized;  // the graph that really ran; empty if the run was emulated
-  bool repeatable = true;           // whether a second run gave the same bits
+  std::filesystem::path optimized;  // the graph that really ran, once it has been saved
+  bool emulated = false;            // the engine has no kernels for it
 };
 
 // The graph with its branches, loops and fused integer operators opened up.
@@ -52,5 +52,8 @@ ExactGraph make_exact(const WideGraph& wide, const WeightMap& weights,
 TensorMap emulate(onnx::Model opened, Ort& engine, const TensorMap& feeds);
 
 bool uses_narrow_floats(const onnx::Model& model);
+
+// Whether anything in it rounds more coarsely than fp32.
+bool is_low_precision(const onnx::Model& model);
 
 }  // namespace driftline

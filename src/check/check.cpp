@@ -1,5 +1,6 @@
 // The driver of `check`. The engine works on one thread while PyTorch loads and records on the
-// other; then the probe of the real run and the replay of the reference go side by side.
+// other. Then the reference is replayed against the graph's structure, and the real run is
+// probed: beside the replay for a low-precision graph, and for fp32 only if its outputs differ.
 #include "driftline/check.h"
 
 #include <algorithm>
@@ -76,10 +77,22 @@ class Check {
     return true;
   }
 
+  void open_candidate(bool for_probing) {
+    if (for_probing) real_.optimized = scratch_.path() / "optimized.onnx";
+    real_.passes = real_engine_.open(request_.candidate, {.save_to = real_.optimized});
+  }
+
+  TensorMap run_untouched() {
+    std::vector<std::string> names;
+    for (const onnx::Port& output : source_.graph.outputs) names.push_back(output.name);
+    TensorMap outputs = real_engine_.run(inputs_.feeds, names);
+    real_engine_.close();
+    return outputs;
+  }
+
   void load_candidate() {
-    real_.optimized = scratch_.path() / "optimized.onnx";
     try {
-      real_.passes = real_engine_.open(request_.candidate, {.save_to = real_.optimized});
+      open_candidate(is_low_precision(source_));
     } catch (const WorkerLost&) {
       throw;
     } catch (Error& error) {
@@ -91,7 +104,7 @@ class Check {
         throw std::move(error)
             .at(request_.candidate)
             .help("this is the engine's own message; a newer ONNX Runtime may load it");
-      real_.optimized.clear();
+      real_.emulated = true;
       report_.notes.emplace_back(
           "emulated: this ONNX Runtime has no kernels for the graph's narrow floats, so it ran in "
           "fp32, rounded after each node");
@@ -100,20 +113,10 @@ class Check {
 
   void run_candidate() {
     doing_ = "running the model";
-    std::vector<std::string> names;
-    for (const onnx::Port& output : source_.graph.outputs) names.push_back(output.name);
-    if (!real_.optimized.empty()) {
-      real_.outputs = real_engine_.run(inputs_.feeds, names);
-      const TensorMap again = real_engine_.run(inputs_.feeds, names);
-      real_.repeatable = std::ranges::all_of(again, [&](const auto& output) {
-        return identical(output.second, real_.outputs.at(output.first));
-      });
-    }
-    real_engine_.close();
+    if (!real_.emulated) real_.outputs = run_untouched();
     doing_ = "running a part of the model";
     opened_ = open_up(source_, real_engine_, inputs_.feeds);
-    if (real_.optimized.empty())
-      real_.outputs = emulate(opened_.model, real_engine_, inputs_.feeds);
+    if (real_.emulated) real_.outputs = emulate(opened_.model, real_engine_, inputs_.feeds);
   }
 
   // When the inputs of one side do not fit the other, the likeliest reason is another model.
@@ -139,10 +142,12 @@ class Check {
 
   void judge() {
     const WideGraph wide = widen(opened_.model);
-    std::optional<Probe> probe;
-    Background probing{real_engine_, std::async(std::launch::async, [&] {
-                         probe = probe_real_run(real_engine_, wide, real_, inputs_.feeds);
-                       })};
+    Probe probe{PrecisionAudit(wide)};
+    const auto run_probe = [&] {
+      probe = probe_real_run(real_engine_, wide, real_, inputs_.feeds);
+    };
+    Background probing{real_engine_};
+    if (!real_.optimized.empty()) probing.work = std::async(std::launch::async, run_probe);
 
     const Outputs outputs =
         pair_outputs(reference_, source_.graph.outputs, real_.outputs, inputs_.token_masks);
@@ -170,16 +175,27 @@ class Check {
     if (is_another_checkpoint(weights) && !port.findings.empty())
       return report_another_checkpoint(graph, weights, report_);
     show_progress("probing the optimised graph");
-    probing.work.get();
-    explain_engine_findings(*probe);
+    if (probing.work.valid()) {
+      probing.work.get();
+    } else if (!ends_agree(port.outputs, real_.outputs)) {
+      open_candidate(true);
+      real_engine_.close();
+      run_probe();
+    }
+    if (!probe.same_bits && !is_repeatable()) {
+      report_.headline =
+          "the candidate is not deterministic: two runs on the same inputs gave different outputs";
+      return;
+    }
+    explain_engine_findings(probe);
 
     report_.coverage.unmatched.insert(report_.coverage.unmatched.end(), exact.opaque.begin(),
                                       exact.opaque.end());
     report_.coverage.unexercised = unreached_limits(reference_.config(), inputs_);
     report_.coverage.unexercised.insert(report_.coverage.unexercised.end(),
                                         opened_.not_taken.begin(), opened_.not_taken.end());
-    conclude({graph, wide.model, weights, outputs, port, *probe}, request_.gate, report_);
-    if (!request_.reproducer.empty()) reproduce(port, *probe);
+    conclude({graph, wide.model, weights, outputs, port, probe}, request_.gate, report_);
+    if (!request_.reproducer.empty()) reproduce(port, probe);
   }
 
   // Says why not, if either side is unfit to be compared.
@@ -204,14 +220,18 @@ class Check {
       const Operation& operation = graph.operations[*random];
       report_.headline =
           "the reference draws random numbers, in " + operation.name + " at " + operation.source;
-    } else if (!real_.repeatable) {
-      report_.headline =
-          "the candidate is not deterministic: two runs on the same inputs gave different outputs";
     } else if (!untrained.empty()) {
       report_.headline =
           "the reference's checkpoint lacks weights that its outputs need: " + listed(untrained, 2);
     }
     return report_.headline.empty();
+  }
+
+  bool is_repeatable() {
+    real_engine_.open(request_.candidate, {});
+    return std::ranges::all_of(run_untouched(), [&](const auto& output) {
+      return identical(output.second, real_.outputs.at(output.first));
+    });
   }
 
   void explain_engine_findings(Probe& probe) {

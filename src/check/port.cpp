@@ -168,6 +168,9 @@ PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact
   add_unreached_weights(graph, weights, summary, blamed, result);
   result.operations = summary.operations;
   result.aligned = window.matched();
+  for (const onnx::Port& output : exact.model.graph.outputs) {
+    if (const Tensor* tensor = stepper.find(output.name)) result.outputs[output.name] = *tensor;
+  }
   return result;
 }
 

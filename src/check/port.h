@@ -17,6 +17,7 @@ struct PortResult {
   std::int64_t operations = 0;
   std::vector<std::string> unjudged;
   std::vector<std::string> unexercised;
+  TensorMap outputs;                                 // of the exact graph
   std::unordered_map<std::string, ValueId> aligned;  // by the candidate's names
 };
 

@@ -306,16 +306,27 @@ void confirm_same_run(const Stepper& probed, const RealRun& real, Probe& probe) 
           "the untouched run ({} is {} off once tensors are exposed)", name, scientific(error)));
     }
   }
+  probe.same_bits = worst == 0;
   if (worst > 0 && probe.blind_spots.empty())
     probe.notes.push_back("exposing tensors moved the outputs by " + scientific(worst));
 }
 
 }  // namespace
 
+bool ends_agree(const TensorMap& written, const TensorMap& real) {
+  return std::ranges::all_of(real, [&](const auto& output) {
+    const auto own = written.find(output.first);
+    if (own == written.end() || own->second.shape != output.second.shape) return false;
+    if (!is_float(output.second.dtype)) return identical(own->second, output.second);
+    return worst_ratio(profile_error(own->second, output.second), kFloatStep * kProductGain) <=
+           kFloatMargin;
+  });
+}
+
 Probe probe_real_run(Ort& engine, const WideGraph& wide, const RealRun& real,
                      const TensorMap& feeds) {
   std::set<std::string> unshared;
-  if (real.optimized.empty()) {
+  if (real.emulated) {
     Round round(engine, wide, nullptr, feeds, unshared);
     round.run();
     return std::move(round.result());

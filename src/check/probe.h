@@ -17,7 +17,12 @@ struct Probe {
   std::vector<EngineFinding> findings;  // `overflow`, or `optimizer` until bisection says more
   std::vector<std::string> blind_spots;
   std::vector<std::string> notes;
+  bool same_bits = true;  // as the untouched run
 };
+
+// Whether the real outputs are, in every row and column, within fp32 rounding of those of the
+// graph as written. A span whose ends agree needs no match inside, so then no probe is needed.
+bool ends_agree(const TensorMap& written, const TensorMap& real);
 
 // With an emulated run there is nothing real to probe, and only the precision is audited.
 Probe probe_real_run(Ort& engine, const WideGraph& wide, const RealRun& real,
