@@ -65,3 +65,12 @@ def driftline(tmp_path_factory: pytest.TempPathFactory) -> Driftline:
     if not binary.exists():
         pytest.exit(f"{binary} is not built; run `make test`, or set DRIFTLINE_BINARY", 2)
     return Driftline(binary, tmp_path_factory.mktemp("reports") / "report.json")
+
+
+@pytest.fixture
+def bench(driftline: Driftline, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Any:
+    """Exports and checks models in this process, which spares each check PyTorch's start-up."""
+    from ports import Bench
+
+    monkeypatch.setenv("DRIFTLINE_BINARY", str(driftline.binary))
+    return Bench(tmp_path)

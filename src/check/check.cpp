@@ -11,6 +11,7 @@
 #include "diagnose/kernel.h"
 #include "diagnose/optimizer.h"
 #include "graph/inline.h"
+#include "graph/operators.h"
 #include "graph/read.h"
 #include "support/cleanup.h"
 #include "support/progress.h"
@@ -113,7 +114,17 @@ class Check {
 
   void run_candidate() {
     doing_ = "running the model";
-    if (!real_.emulated) real_.outputs = run_untouched();
+    try {
+      if (!real_.emulated) real_.outputs = run_untouched();
+    } catch (const WorkerLost&) {
+      throw;
+    } catch (Error& error) {
+      throw std::move(error)
+          .at(request_.candidate)
+          .help(
+              "if the export fixed a shape that it declares dynamic, pass --inputs of the shape it "
+              "was exported with");
+    }
     doing_ = "running a part of the model";
     opened_ = open_up(source_, real_engine_, inputs_.feeds);
     if (real_.emulated) real_.outputs = emulate(opened_.model, real_engine_, inputs_.feeds);
@@ -203,6 +214,7 @@ class Check {
     const ReferenceGraph& graph = reference_.graph();
     const auto random =
         std::ranges::find_if(graph.live, [&](int index) { return graph.operations[index].random; });
+    const auto drawing = std::ranges::find_if(opened_.model.graph.nodes, onnx::is_random);
     std::vector<std::string> untrained;
     for (const Value& value : graph.values) {
       if (!value.consumers.empty() && std::ranges::count(reference_.untrained(), value.name) > 0)
@@ -220,6 +232,8 @@ class Check {
       const Operation& operation = graph.operations[*random];
       report_.headline =
           "the reference draws random numbers, in " + operation.name + " at " + operation.source;
+    } else if (drawing != opened_.model.graph.nodes.end()) {
+      report_.headline = "the candidate draws random numbers, in node " + drawing->label();
     } else if (!untrained.empty()) {
       report_.headline =
           "the reference's checkpoint lacks weights that its outputs need: " + listed(untrained, 2);

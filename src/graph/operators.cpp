@@ -21,6 +21,10 @@ bool is_lookup(const Node& node) {
   return is_one_of(node, {"Gather", "GatherND", "GatherBlockQuantized", "EmbedLayerNormalization"});
 }
 
+bool is_random(const Node& node) {
+  return node.op.starts_with("Random") || is_one_of(node, {"Bernoulli", "Multinomial"});
+}
+
 int product_count(const Node& node) {
   if (is_one_of(node, {"Attention", "QAttention", "PackedAttention"})) {
     return node.domain.empty() ? 2 : 3;  // the contrib ones project q, k and v too

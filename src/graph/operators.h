@@ -18,6 +18,8 @@ bool reads_only_shape(const Node& node);
 // Whether it looks up rows of a table.
 bool is_lookup(const Node& node);
 
+bool is_random(const Node& node);
+
 // How many matrix products or convolutions it chains: 1 for MatMul, 2 for fused attention.
 int product_count(const Node& node);
 

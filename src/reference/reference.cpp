@@ -89,13 +89,15 @@ Reference::Reference(Arena& arena) : arena_(arena) {
   }
   // Unlike -m, this keeps the working folder off the path, so a downloaded model's files cannot
   // stand in for a library. Idle PyTorch threads must sleep: the engine needs those cores.
+  // Large tensors stay off the heap, where the recorder's small objects would pin their space.
   const std::vector<std::string> command{
       python_, "-c",
       "import sys; sys.path = [p for p in sys.path if p]; import driftline.reference.__main__"};
   try {
     worker_ = std::make_unique<Worker>(
         arena, command,
-        std::vector<std::string>{"OMP_WAIT_POLICY=PASSIVE", "PYTHONWARNINGS=ignore"});
+        std::vector<std::string>{"OMP_WAIT_POLICY=PASSIVE", "MALLOC_MMAP_THRESHOLD_=4000000",
+                                 "MALLOC_TRIM_THRESHOLD_=32000000", "PYTHONWARNINGS=ignore"});
   } catch (Error& error) {
     throw std::move(error).help(kPythonHelp);
   }

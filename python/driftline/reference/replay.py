@@ -23,8 +23,6 @@ def run(
         raise KeyError(f"value {value} was neither given nor computed")
 
     def resolve(argument: Any, noise: dict[int, float]) -> Any:
-        if isinstance(argument, list):
-            return [resolve(item, noise) for item in argument]
         if not isinstance(argument, Ref):
             return argument
         return _disturb(look_up(argument.value), noise.get(argument.value, 0), 0, generator)
@@ -32,7 +30,12 @@ def run(
     for step in steps:
         operation = graph.operations[step["operation"]]
         noise = dict(step.get("input_noise", ()))
-        arguments = {name: resolve(item, noise) for name, item in operation.arguments.items()}
+        arguments = {
+            name: [resolve(x, noise) for x in item]
+            if isinstance(item, list)
+            else resolve(item, noise)
+            for name, item in operation.arguments.items()
+        }
         arguments.update(step.get("edits", ()))
         for name in operation.written:
             item = arguments[name]
