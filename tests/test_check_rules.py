@@ -88,7 +88,7 @@ def test_integers_compare_exactly(bench):
 def test_masks_compare_by_what_they_hide(bench, fill, expected):
     def attention(fill):
         mask = torch.full((19, 19), fill).triu(1)
-        return Net(lambda _, x: (x @ x.mT / 8 + mask).softmax(-1) @ x)
+        return Net(lambda _, x: (x @ x.transpose(1, 2) / 8 + mask).softmax(-1) @ x)
 
     assert faults(bench.check(attention(-torch.inf), attention(fill), signal())) == expected
 
@@ -114,7 +114,7 @@ def test_a_bias_that_softmax_cancels_is_a_rewrite(bench):
         torch.manual_seed(0)
         keys = nn.Linear(32, 32)
         keys.bias.data.fill_(bias)
-        return Net(lambda m, x: (x @ m.keys(x).mT / 8).softmax(-1) @ x, keys=keys)
+        return Net(lambda m, x: (x @ m.keys(x).transpose(1, 2) / 8).softmax(-1) @ x, keys=keys)
 
     assert bench.check(attention(0.01), attention(0), signal()).exit_code == 0
 

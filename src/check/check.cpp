@@ -181,14 +181,16 @@ class Check {
     const KnownConstants constants(reference_);
     const ExactGraph exact = make_exact(wide, weights, constants);
     arena_.trim();
-    const PortResult port =
-        check_port(reference_, engine_, exact, weights, constants, inputs_, outputs);
+    PortResult port = check_port(reference_, engine_, exact, weights, constants, inputs_, outputs);
     if (is_another_checkpoint(weights) && !port.findings.empty())
       return report_another_checkpoint(graph, weights, report_);
     show_progress("probing the optimised graph");
     if (probing.work.valid()) {
       probing.work.get();
     } else if (!ends_agree(port.outputs, real_.outputs)) {
+      port.outputs.clear();
+      engine_.close();
+      arena_.trim();
       open_candidate(true);
       real_engine_.close();
       run_probe();
@@ -202,6 +204,18 @@ class Check {
 
     report_.coverage.unmatched.insert(report_.coverage.unmatched.end(), exact.opaque.begin(),
                                       exact.opaque.end());
+    const auto coarse = std::ranges::count_if(stored, [&](const onnx::StoredWeight& weight) {
+      return weight.quantization && weight.shape.size() > 1 &&
+             std::ranges::none_of(weights.pairs(), [&](const WeightPair& pair) {
+               return pair.stored == &weight &&
+                      pair.relation.kind != WeightRelation::Kind::different;
+             });
+    });
+    if (coarse > 0 && port.findings.empty()) {
+      report_.warnings.push_back(
+          counted(coarse, "quantized weight") +
+          " matched none of the reference's; a fault there must pass their rounding to show");
+    }
     report_.coverage.unexercised = unreached_limits(reference_.config(), inputs_);
     report_.coverage.unexercised.insert(report_.coverage.unexercised.end(),
                                         opened_.not_taken.begin(), opened_.not_taken.end());

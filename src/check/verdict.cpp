@@ -156,7 +156,8 @@ void conclude(const Evidence& evidence, const Gate& gate, Report& report) {
   std::optional<Fault> earlier;
   for (const EngineFinding& found : probe.precision.findings) {
     const Finding finding = locator.place(found);
-    const bool repeats = earlier && earlier->source == finding.fault.source;
+    const bool repeats =
+        earlier && without_digits(earlier->modules[0]) == without_digits(finding.fault.modules[0]);
     if (found.fault.arithmetic == "integer" &&
         (finding.operation >= first || (earlier && !repeats))) {
       ++later;

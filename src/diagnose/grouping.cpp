@@ -3,14 +3,10 @@
 #include <cmath>
 
 #include "diagnose/diagnose.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {
-
-std::string without_digits(std::string text) {
-  std::erase_if(text, [](char c) { return c >= '0' && c <= '9'; });
-  return text;
-}
 
 bool same_parameters(const Fault& a, const Fault& b) {
   return std::ranges::equal(a.parameters, b.parameters, [](const Parameter& x, const Parameter& y) {

@@ -43,7 +43,7 @@ Json Ort::call(const Json& request) {
       if (interrupted_) throw Error("the engine was interrupted");
       worker_ = std::make_unique<Worker>(
           arena_, std::vector{own_executable(), std::string(kOrtWorkerArgument)},
-          std::vector<std::string>{});
+          std::vector<std::string>{"ORT_DISABLE_TELEMETRY=1"});
       lock.unlock();
       const Json load{
           {"call", "load"}, {"library", settings_.library}, {"threads", settings_.threads}};

@@ -45,6 +45,25 @@ bool saturates(const Operation& operation) {
                        "lstm", "gru"});
 }
 
+// Whether a rounded constant of the candidate's can enter at this operation. Any formula may hold
+// a narrow scalar, but only a weight can be quantized, and a residual sum has no constant at all.
+bool takes_constants(const ReferenceGraph& graph, const Operation& operation, double uncertainty) {
+  const auto is_signal = [&](ValueId input) { return graph.is_activation(input); };
+  if (std::ranges::any_of(operation.inputs,
+                          [&](ValueId input) { return graph.values[input].from_weights; }))
+    return true;
+  if (uncertainty > rounding_step(DType::bf16))
+    return std::ranges::any_of(operation.inputs, [&](ValueId input) {
+      return !is_signal(input) && is_float(graph.values[input].dtype);
+    });
+  return operation.inputs.size() < 2 || !std::ranges::all_of(operation.inputs, is_signal);
+}
+
+// One scale for both kinds of rounding, on which the margin is always kFloatMargin.
+double step_for(double uncertainty) {
+  return std::max(kFloatStep, uncertainty * kCoarseMargin / kFloatMargin);
+}
+
 Judgement judge_exactly(const Tensor& own, const Tensor& candidate,
                         std::span<const std::uint8_t> padded) {
   const Drift drift = measure_drift(own, reshaped(candidate, own.shape));
@@ -65,10 +84,12 @@ Judgement Judge::judge(ValueId value, const Tensor& own, const Tensor& candidate
   const ReferenceGraph& graph = replay_.graph();
   const Operation* made_by = graph.producer(value);
   const double gain = made_by != nullptr ? summation_gain(graph, *made_by) : 1;
-  // One scale for both kinds of rounding, on which the margin is always kFloatMargin.
-  const double step = std::max(kFloatStep, uncertainty * kCoarseMargin / kFloatMargin);
-  const double least = std::max(step, kFloatStep * gain);
-  const double shown = std::max(uncertainty, kFloatStep * gain);
+  const double step = step_for(uncertainty);
+  const bool direct = made_by == nullptr || replay_.is_pinned(value) ||
+                      change.values.contains(value) ||
+                      takes_constants(graph, *made_by, uncertainty);
+  const double least = std::max(direct ? step : 0, kFloatStep * gain);
+  const double shown = std::max(direct ? uncertainty : 0, kFloatStep * gain);
 
   Ignored ignored{.masked = graph.values[value].feeds_softmax};
   const Profile everywhere = profile_error(own, candidate, ignored);
@@ -80,10 +101,10 @@ Judgement Judge::judge(ValueId value, const Tensor& own, const Tensor& candidate
   const Profile real = padding.empty() ? everywhere : profile_error(own, candidate, ignored);
   result = {real.error(), shown, worst_ratio(real, least) / kFloatMargin};
   if (!result.agrees() && real.error() < kGross) {
-    const Profile noise = noise_floor(value, own, change, step, ignored);
+    const Profile noise = noise_floor(value, own, change, uncertainty, ignored);
     const double scale = step / std::max(step, kSmallestNoise);
     if (noise.disagreeing == 0) {
-      result.floor = std::max(shown, noise.error() * scale);
+      result.floor = std::max(shown, noise.error() * scale * std::max(uncertainty / step, 1.0));
       result.excess = worst_ratio(real, least, &noise, scale) / kFloatMargin;
     }
   }
@@ -98,8 +119,9 @@ double Judge::distance(ValueId value, const Tensor& own, const Tensor& candidate
       .error();
 }
 
-Profile Judge::noise_floor(ValueId value, const Tensor& own, const Change& change, double step,
-                           const Ignored& ignored) {
+Profile Judge::noise_floor(ValueId value, const Tensor& own, const Change& change,
+                           double uncertainty, const Ignored& ignored) {
+  const double step = step_for(uncertainty);
   const ReferenceGraph& graph = replay_.graph();
   const double noise = std::max(step, kSmallestNoise);
   const double float_noise = noise * kFloatStep / step;
@@ -108,12 +130,14 @@ Profile Judge::noise_floor(ValueId value, const Tensor& own, const Change& chang
     // Masks and positions are exact; only their angles round.
     const bool rounds = graph.is_activation(operation.outputs[0]) && !operation.is_movement();
     if (!rounds && !operation.is({"sin", "cos", "polar"})) return;
-    const double operand_noise = std::max(noise, float_noise * summation_gain(graph, operation));
+    const double own_noise = takes_constants(graph, operation, uncertainty) ? noise : float_noise;
+    const double operand_noise =
+        std::max(own_noise, float_noise * summation_gain(graph, operation));
     for (const ValueId input : operation.inputs) {
       if (graph.is_activation(input) || !rounds)
         replayed.input_noise.emplace_back(input, operand_noise);
     }
-    replayed.relative_noise = noise;
+    replayed.relative_noise = own_noise;
     replayed.absolute_noise = saturates(operation) ? float_noise : 0;
   };
   try {

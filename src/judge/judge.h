@@ -47,7 +47,7 @@ class Judge {
   [[nodiscard]] const std::vector<Tensor>& token_masks() const { return token_masks_; }
 
  private:
-  Profile noise_floor(ValueId value, const Tensor& own, const Change& change, double step,
+  Profile noise_floor(ValueId value, const Tensor& own, const Change& change, double uncertainty,
                       const Ignored& ignored);
 
   Replay& replay_;

@@ -174,6 +174,27 @@ class Comparison {
   const std::int32_t* groups_;
 };
 
+// The relative error that a quantized weight's step gives, and what its own range would need.
+struct OwnRounding {
+  double used = 0;
+  double needed = 0;
+};
+
+OwnRounding own_rounding(const onnx::StoredWeight& stored) {
+  const Tensor values = reshaped(stored.values(), {1, element_count(stored.shape)});
+  const WeightViews views{values, values, stored.groups()};
+  WeightRelation itself;
+  Comparison(views, stored).measure(itself);
+  const Floats steps = stored.steps();
+  const auto* group = reinterpret_cast<const std::int32_t*>(views.groups->data);
+  Sums sums;
+  for (const float value : Floats(values)) {
+    sums.error += std::pow(steps[*group++] * kUniformRms, 2);
+    sums.reference += static_cast<double>(value) * value;
+  }
+  return {sums.reference > 0 ? std::sqrt(sums.error / sums.reference) : 0, itself.needed};
+}
+
 // Masks and factors such as 0.5 lose nothing in a narrow type.
 bool is_exact(float value) {
   int exponent = 0;
@@ -233,6 +254,13 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
       comparison.fit(both, round % 2 == 0, false);
     consider(both, static_cast<double>(comparison.shortest_line()), 0.75);
   }
+  // Whatever else was done to it, a weight that uses so few of its codes has the wrong step.
+  if (const OwnRounding own =
+          stored.quantization && !best.faithful() ? own_rounding(stored) : OwnRounding();
+      own.used > 2 * kQuantizerMargin * own.needed) {
+    best.kind = Kind::too_coarse;
+    best.step_ratio = own.used / own.needed;
+  }
   return best;
 }
 
@@ -243,22 +271,10 @@ double own_uncertainty(const onnx::StoredWeight& stored, double narrow_step) {
     if (std::ranges::all_of(Floats(stored.floats), is_exact)) return 0;
     return wide ? narrow_step : rounding_step(stored.floats.dtype);
   }
-  const std::int64_t size = element_count(stored.shape);
-  if (size == 1) return 0;  // its scale holds it
-  const WeightViews views{reshaped(stored.values(), {1, size}),
-                          reshaped(stored.values(), {1, size}), stored.groups()};
-  WeightRelation itself;
-  Comparison(views, stored).measure(itself);
-  const Floats steps = stored.steps();
-  const auto* group = reinterpret_cast<const std::int32_t*>(views.groups->data);
-  Sums used;
-  for (const float value : Floats(views.values)) {
-    used.error += std::pow(steps[*group++] * kUniformRms, 2);
-    used.reference += static_cast<double>(value) * value;
-  }
-  const double own = used.reference > 0 ? std::sqrt(used.error / used.reference) : 0;
-  return std::clamp(own, itself.needed, kQuantizerMargin * itself.needed) *
-         std::sqrt(3.0);  // noise is uniform, and this is its half-width
+  if (element_count(stored.shape) == 1) return 0;  // its scale holds it
+  const OwnRounding own = own_rounding(stored);
+  // Noise is uniform, and this is its half-width.
+  return std::clamp(own.used, own.needed, kQuantizerMargin * own.needed) * std::sqrt(3.0);
 }
 
 }  // namespace driftline

@@ -25,6 +25,9 @@ std::string byte_size(std::int64_t bytes);
 // "a, b, c and 4 more".
 std::string listed(std::span<const std::string> items, std::size_t most = 4);
 
+// Makes the names of two layers, or two messages with other figures, equal.
+std::string without_digits(std::string text);
+
 std::string lower_case(std::string_view text);
 
 }  // namespace driftline
