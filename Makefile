@@ -10,7 +10,7 @@ TOOLS := VIRTUAL_ENV="$(abspath $(VENV))" PATH="$(abspath $(VENV))/bin:$$PATH"
 PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
 CXX_FILES = $(shell find include src tests bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format wheel bench test-neon clean
+.PHONY: build demo test lint format wheel bench corpus test-neon clean
 .NOTPARALLEL:
 
 build: $(BUILD)/build.ninja
@@ -42,7 +42,13 @@ wheel: $(VENV)/.created
 	$(PIP) wheel --no-deps --wheel-dir dist .
 
 bench: build $(VENV)/.run $(VENV)/.test
-	$(VENV)/bin/python bench/compare_speed.py --driftline $(VENV)/bin/driftline
+	for script in compare_speed check_speed real_models engine_bugs/run; do \
+	  $(VENV)/bin/python bench/$$script.py --driftline $(VENV)/bin/driftline || exit; done
+
+corpus: export DRIFTLINE_BINARY = $(CURDIR)/$(BUILD)/driftline
+corpus: build $(VENV)/.run
+	$(VENV)/bin/python -m bench.corpus build build/corpus
+	$(VENV)/bin/python -m bench.corpus score build/corpus
 
 # The NEON kernel's tests on another architecture. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-neon: $(BUILD)/build.ninja

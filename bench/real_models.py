@@ -8,6 +8,7 @@ Exits with 1 if any check gives another answer.
 
 import argparse
 import json
+import logging
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,9 @@ import onnx
 import torch
 from huggingface_hub import hf_hub_download
 from onnx import NodeProto, numpy_helper
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 
 def drop_scale(graph: onnx.GraphProto, node: NodeProto) -> None:
@@ -110,14 +114,41 @@ CASES = (
 )
 
 
+def minilm_ports(folder: Path) -> dict[str, Path]:
+    """Each published variant; one that is out of reach is made with ONNX Runtime's own tools."""
+
+    def block4(model: onnx.ModelProto) -> onnx.ModelProto:
+        quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
+        quantizer.process()
+        return quantizer.model.model
+
+    def bnb4(model: onnx.ModelProto) -> onnx.ModelProto:
+        quantizer = MatMulBnb4Quantizer(model, MatMulBnb4Quantizer.NF4, 64)
+        quantizer.process()
+        return quantizer.model.model
+
+    def fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+        return convert_float_to_float16(model, keep_io_types=True, op_block_list=["Cast"])
+
+    makers = {"_fp16": fp16, "_q4": block4, "_q4f16": lambda m: fp16(block4(m)), "_bnb4": bnb4}
+    paths = {}
+    for variant in ("", "_quantized", "_int8", "_uint8", *makers):
+        file = f"model{variant}.onnx"
+        try:
+            paths[file] = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
+        except OSError:
+            if variant not in makers:
+                print(f"{MINILM}, {file}: out of reach, so not checked")
+                continue
+            onnx.save(makers[variant](onnx.load(paths["model.onnx"])), folder / file)
+            paths[f"{file} (made here)"] = folder / file
+    return paths
+
+
 def ports(name: str, folder: Path) -> dict[str, Path]:
     """The model's ports by title. The first has TorchScript's node names."""
     if name == MINILM:
-        files = {"published": "model.onnx", "published int8": "model_quantized.onnx"}
-        return {
-            title: Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
-            for title, file in files.items()
-        }
+        return minilm_ports(folder)
     model, inputs, output = hub_export.load(name), hub_export.tokens(2, 16), "logits"
     if model.main_input_name == "pixel_values":
         inputs = {"pixel_values": torch.zeros(1, 3, 224, 224)}
@@ -169,6 +200,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="part of a model's name")
     parser.add_argument("--driftline", default="driftline", help="the installed command")
     arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
     right = True
     for case in (case for case in CASES if arguments.only in case.name):
         with tempfile.TemporaryDirectory() as folder:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from onnx import helper
 from onnxruntime.quantization import QuantFormat
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from ports import Net, edit_weight, faults, llama, mlp, model_of, node_named, signal, tokens
 from torch import nn
 
@@ -57,6 +58,15 @@ def test_cost_is_reported_and_fails_only_a_gate(bench, form):
     gated = bench.check(mlp(), port, signal(), max_error=error / 2)
     assert (gated.exit_code, faults(gated)) == (1, [])
     assert bench.check(mlp(), port, signal(), max_error=error * 2).exit_code == 0
+
+
+@pytest.mark.parametrize("kind", [MatMulBnb4Quantizer.FP4, MatMulBnb4Quantizer.NF4])
+def test_codebook_weights_are_decoded_as_the_engine_does(bench, kind):
+    quantizer = MatMulBnb4Quantizer(bench.export(mlp(), signal()), kind, 16)
+    quantizer.process()
+    result = bench.check(mlp(), quantizer.model.model, signal())
+    assert (result.exit_code, result.data["warnings"]) == (0, []), result
+    assert result.data["costs"][0]["source"] == "4-bit weights"
 
 
 def test_a_faithful_port_whose_output_is_useless_is_inconclusive(bench):

@@ -23,10 +23,9 @@ bool is_opaque(const onnx::Flow& flow, const onnx::Node& node, const WeightMap& 
     });
   };
   if (node.op == "DequantizeLinear") return unknown(onnx::codes_behind(flow, node));
-  if (node.op == "GatherBlockQuantized" || node.op == "MatMulNBits")
-    return unknown(node.input(node.op == "MatMulNBits" ? 1 : 0));
-  return onnx::quantizes_activations(node) ||
-         onnx::is_one_of(node, {"MatMulBnb4", "MatMulFpQ4", "QMoE"});
+  if (node.op == "GatherBlockQuantized") return unknown(node.input(0));
+  if (onnx::is_one_of(node, {"MatMulNBits", "MatMulBnb4"})) return unknown(node.input(1));
+  return onnx::quantizes_activations(node) || onnx::is_one_of(node, {"MatMulFpQ4", "QMoE"});
 }
 
 }  // namespace

@@ -49,9 +49,7 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
     fault.floor = pair.relation.needed;
     fault.arithmetic = pair.stored->precision();
     if (quantizer)
-      fault.proof =
-          "the reference's weight, rounded that way, is the candidate's, and the replay then "
-          "agrees";
+      fault.proof = "with the candidate's weight in the reference, the replay agrees again";
     fault.evidence = "in the stored weight, where these inputs do not show it";
     result.findings.push_back({fault, *reader});
     paired.insert(pair.value);

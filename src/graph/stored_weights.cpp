@@ -1,6 +1,7 @@
 #include "graph/stored_weights.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "driftline/error.h"
@@ -8,6 +9,17 @@
 
 namespace driftline::onnx {
 namespace {
+
+// bitsandbytes' two 4-bit types, as shares of a block's largest value.
+constexpr std::array<float, 16> kFloat4{
+    0,     1.0F / 192,  2.0F / 3,  1,  1.0F / 3,  0.5F,  1.0F / 6,  0.25F,
+    -0.0F, -1.0F / 192, -2.0F / 3, -1, -1.0F / 3, -0.5F, -1.0F / 6, -0.25F};
+constexpr std::array<float, 16> kNormal4{-1,           -0.69619280F, -0.52507305F, -0.39491749F,
+                                         -0.28444138F, -0.18477343F, -0.09105004F, 0,
+                                         0.07958030F,  0.16093020F,  0.24611230F,  0.33791524F,
+                                         0.44070983F,  0.56261700F,  0.72295684F,  1};
+// The steps from zero to that value, were they even; it makes their scales comparable with others.
+constexpr float kCodebookSteps = 7.5F;
 
 std::int64_t blocks_of(const Quantization& q) { return (q.length + q.block - 1) / q.block; }
 
@@ -22,13 +34,15 @@ int packed_code(const Tensor& bytes, std::int64_t bit, int bits) {
 }
 
 double code_at(const Quantization& q, std::int64_t outer, std::int64_t along, std::int64_t inner) {
+  if (!q.codebook.empty())
+    return kCodebookSteps * q.codebook[packed_code(q.codes, (along ^ 1) * 4, 4)];
   if (q.packed)
     return packed_code(q.codes, ((outer * blocks_of(q) * q.block) + along) * q.bits, q.bits);
   return q.codes.at((((outer * q.length) + along) * q.inner) + inner);
 }
 
 double zero_at(const Quantization& q, std::int64_t group) {
-  if (!q.zeros) return q.packed ? 1 << (q.bits - 1) : 0;
+  if (!q.zeros) return q.packed && q.codebook.empty() ? 1 << (q.bits - 1) : 0;
   if (!q.packed || is_float(q.zeros->dtype)) return q.zeros->at(q.zeros->size() == 1 ? 0 : group);
   const std::int64_t row_bits = ((blocks_of(q) * q.bits) + 7) / 8 * 8;
   return packed_code(*q.zeros, (group / blocks_of(q) * row_bits) + (group % blocks_of(q) * q.bits),
@@ -101,6 +115,8 @@ class Finder {
                 node.op == "ConvInteger" ? 0 : -1, 0);
     } else if (node.op == "GatherBlockQuantized") {
       add_table(node);
+    } else if (node.op == "MatMulBnb4") {
+      add_codebook(node);
     } else if (node.op == "MatMulNBits") {
       add_packed(node, node.input(1), {node.integer("N", 0), node.integer("K", 0)},
                  node.integer("block_size", 0));
@@ -180,6 +196,27 @@ class Finder {
     add({.name = name, .shape = shape, .quantization = q});
   }
 
+  void add_codebook(const Node& node) {
+    const auto codes = claim(node.input(1));
+    const auto largest = claim(node.input(2));
+    if (!codes || !largest) return;
+    const Shape shape{node.integer("N", 0), node.integer("K", 0)};
+    std::vector<float> scales = Floats(*largest).copy();
+    for (float& scale : scales) scale /= kCodebookSteps;
+    const Quantization q{4,
+                         *codes,
+                         make_tensor(largest->shape, std::move(scales)),
+                         std::nullopt,
+                         element_count(shape),
+                         1,
+                         node.integer("block_size", 0),
+                         true,
+                         node.integer("quant_type", 0) == 0 ? kFloat4 : kNormal4};
+    require(node, q.block > 0 && q.block < 1 << 24 && q.scales.size() == blocks_of(q) &&
+                      codes->bytes() == (q.length + 1) / 2);
+    add({.name = node.input(1), .shape = shape, .quantization = q});
+  }
+
   static void require(const Node& node, bool consistent) {
     if (consistent) return;
     throw Error("a quantized weight's scales or zero points do not fit its shape")
@@ -239,7 +276,9 @@ std::string StoredWeight::precision() const {
 
 std::string codes_behind(const Flow& flow, const Node& dequantizer) {
   std::string codes = dequantizer.input(0);
-  for (const Node* maker = flow.producer(codes); maker != nullptr && (is_movement(*maker) || is_lookup(*maker)); maker = flow.producer(codes)) {
+  for (const Node* maker = flow.producer(codes);
+       maker != nullptr && (is_movement(*maker) || is_lookup(*maker));
+       maker = flow.producer(codes)) {
     codes = maker->input(0);
   }
   return codes;

@@ -1,6 +1,7 @@
 // The numbers a graph really computes with: its float constants, and its quantized ones decoded.
 #pragma once
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,8 +17,9 @@ struct Quantization {
   std::optional<Tensor> zeros;
   std::int64_t length = 1;
   std::int64_t inner = 1;
-  std::int64_t block = 0;  // 0: one scale for each index along `length`, or one in all
-  bool packed = false;     // MatMulNBits: codes and zeros share bytes, and rows are padded
+  std::int64_t block = 0;           // 0: one scale for each index along `length`, or one in all
+  bool packed = false;              // MatMulNBits: codes and zeros share bytes, and rows are padded
+  std::span<const float> codebook;  // MatMulBnb4: each four bits, the high ones first, pick one
 };
 
 struct StoredWeight {
