@@ -17,10 +17,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import hub_export
 import numpy as np
 import onnx
 from polygraphy.json import save_json
+
+import hub_export
 from real_models import drop_mask
 
 MOST_TIME = 2
@@ -108,7 +109,7 @@ def main() -> int:
         for _ in range(arguments.rounds):
             for title, contender in contenders.items():
                 runs[title].append(measure(*contender))
-        # Polygraphy cannot run PyTorch: it saves one run of the graph, and compares another with it.
+        # Polygraphy cannot run PyTorch: it saves a run of the graph, and compares another with it.
         polygraphy = [Path(sys.executable).with_name("polygraphy"), "run", port, "--onnxrt"]
         polygraphy += ["--onnx-outputs", "mark", "all", "--load-inputs", folder / "128.json"]
         saving = measure([*polygraphy, "--save-outputs", folder / "saved.json"], 0)

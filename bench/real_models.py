@@ -16,7 +16,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import hub_export
 import numpy as np
 import onnx
 import torch
@@ -25,6 +24,8 @@ from onnx import NodeProto, numpy_helper
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import hub_export
 
 
 def drop_scale(graph: onnx.GraphProto, node: NodeProto) -> None:

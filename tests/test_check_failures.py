@@ -15,9 +15,9 @@ import onnxruntime
 import pytest
 import torch
 from onnx import helper, numpy_helper
-from ports import Net, faults, llama, mlp, model_of, signal, tokens
 
 import driftline as package
+from ports import Net, faults, llama, mlp, model_of, signal, tokens
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "bench/engine_bugs"))
 import cases

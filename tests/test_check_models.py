@@ -14,11 +14,11 @@ import torch
 import transformers
 from onnx import helper
 from PIL import Image
-from ports import Net, faults, llama, mlp, model_of, node_named, signal, tokens
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 import driftline as package
+from ports import Net, faults, llama, mlp, model_of, node_named, signal, tokens
 
 ROOT = Path(__file__).resolve().parent.parent
 DYNAMIC = {"dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in [*tokens(), "logits"]}}

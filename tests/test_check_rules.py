@@ -9,8 +9,9 @@ import torch
 from onnx import helper
 from onnxruntime.quantization import QuantFormat
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
-from ports import Net, edit_weight, faults, llama, mlp, model_of, node_named, signal, tokens
 from torch import nn
+
+from ports import Net, edit_weight, faults, llama, mlp, model_of, node_named, signal, tokens
 
 
 def halved(inputs):

@@ -104,7 +104,8 @@ std::vector<Tensor> Replay::run(const std::vector<int>& operations,
     for (const ValueId input : operation.inputs) {
       last_reader[input] = steps.size();
       supply(input);
-      if (!substitute_ || feeds.contains(input) || graph_.values[input].basis != Basis::fixed) continue;
+      if (!substitute_ || feeds.contains(input) || graph_.values[input].basis != Basis::fixed)
+        continue;
       if (const auto rounded = substitute_(input, operation)) feeds[input] = *rounded;
     }
     Step& step = steps.emplace_back(Step{index});

@@ -1,4 +1,4 @@
-"""Turns text, pictures and sound into tensors, with the model's own preprocessors if it has them."""
+"""Turns text, pictures and sound into tensors, with the model's own preprocessors if any."""
 
 import math
 import os

@@ -134,7 +134,7 @@ class Recorder(TorchDispatchMode):
         operation = self._append(name, _portable(name, func, given), arguments, outputs)
         operation.written = written
         seeded = torch.Tag.nondeterministic_seeded in func.tags
-        operation.random = seeded and given.get("train", given.get("training", True))
+        operation.random = seeded and bool(given.get("train", given.get("training", True)))
         return result
 
     def _storage(self, tensor: torch.Tensor) -> _Storage:

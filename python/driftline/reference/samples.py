@@ -167,7 +167,7 @@ def _text(
         if not all(0 < len(ids) <= length for ids in sequences):
             raise Error(
                 "a prompt does not fit the candidate",
-                note=f"it takes 1 to {length} tokens; found {', '.join(str(len(s)) for s in sequences)}",
+                note=f"it takes 1 to {length} tokens; found {[len(ids) for ids in sequences]}",
                 help="change the prompt, or export the model with a dynamic length",
             )
     elif tokenizer is not None:

@@ -40,7 +40,7 @@ class Session:
         }
 
     def prepare(self, given: dict[str, Any], **request: Any) -> Message:
-        """Makes the reference's arguments, and offers the candidate's feeds and the padding mask."""
+        """Makes the reference's arguments, and offers the candidate's feeds and padding masks."""
         tensors = {name: self._exchange.view(item).clone() for name, item in given.items()}
         self._inputs = binding.prepare(self._model, tensors, **request)
         masks = [t for name, t in self._inputs.arguments.items() if binding.is_token_mask(name, t)]
