@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
     """Use it inside torch.inference_mode(), where composite operations arrive whole."""
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
         self.modules = [""]  # the call stack; the caller's hooks keep it
         self._storages: dict[int, _Storage] = {}
