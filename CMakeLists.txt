@@ -55,6 +55,7 @@ endif()
 
 if(SKBUILD)
   install(TARGETS driftline DESTINATION driftline/bin)
+  install(TARGETS driftline DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()
   install(TARGETS driftline)
 endif()

@@ -42,7 +42,7 @@ def create(venv: Path, binary: Path) -> None:
     launcher.write_text(
         "#!/bin/sh\n"
         f'[ -n "$DRIFTLINE_BINARY" ] || export DRIFTLINE_BINARY={shlex.quote(str(binary))}\n'
-        f'exec {shlex.quote(str(venv / "bin/python"))} -m driftline.cli "$@"\n'
+        f'DRIFTLINE_PYTHON={shlex.quote(str(venv / "bin/python"))} exec "$DRIFTLINE_BINARY" "$@"\n'
     )
     launcher.chmod(0o755)
 

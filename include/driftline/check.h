@@ -13,6 +13,7 @@ struct ReferenceSource {
   std::string name;  // a Hugging Face id or folder, or file.py:function
   std::string revision;
   bool trust_remote_code = false;
+  int layers = 0;  // keep only this many, and what follows the last; 0 keeps all
 };
 
 // With nothing given, inputs are made from the seed.
@@ -45,6 +46,9 @@ struct CheckRequest {
   EngineRequest engine;
   Gate gate;
   std::filesystem::path reproducer;  // a folder to write the first fault's failing subgraph to
+  std::optional<int> decode;         // steps after the prefill; by default a few, if it has a cache
+  bool sweep = false;                // also try many lengths, paddings and orders of work
+  std::filesystem::path llama_cpp;   // the prefix of the build that runs a GGUF file
 };
 
 // Throws Error if the check cannot run. It starts this program again as the engine's worker.

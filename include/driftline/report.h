@@ -26,6 +26,7 @@ struct Fault {
   std::string source;                // file:line in the reference
   int step = 0;                      // 0 is prefill
   std::optional<std::string> stream;
+  std::string input;  // the smallest input of a sweep that shows it
   std::string cause = "unknown";
   bool proven = false;
   std::string summary;      // what is wrong, in a few words
@@ -43,6 +44,8 @@ struct Coverage {
   std::int64_t compared = 0;             // operations (check) or tensors (compare) judged
   std::vector<std::string> unmatched;    // what could not be judged
   std::vector<std::string> unexercised;  // what these inputs never reached
+  int steps = 0;                         // decode steps judged
+  int trials = 0;                        // inputs of a sweep judged
 };
 
 // End-to-end agreement of one output.
@@ -51,6 +54,7 @@ struct OutputAgreement {
   double error = 0;            // relative L2
   std::optional<double> kl;    // mean per token, in nats; for logits
   std::optional<double> top1;  // share of tokens with the same top choice; for logits
+  double tokens = 0;           // that those two are means over
 };
 
 // The relative error that a faithful port's precision adds in one module.
@@ -58,6 +62,26 @@ struct PrecisionCost {
   std::string module;
   std::string source;  // "4-bit weights", "int8 activations", ...
   double error = 0;
+};
+
+struct FileDigest {
+  std::string path;
+  std::int64_t bytes = 0;
+  std::string xxh128;  // as `xxh128sum` prints it
+};
+
+// What was compared before anything ran.
+struct Preflight {
+  std::vector<FileDigest> reference;  // the checkpoint's files
+  std::vector<FileDigest> candidate;
+  std::string revision;                // of the reference, on the hub
+  std::string reference_dtype;         // as saved; it computes in fp32
+  std::string candidate_dtype;         // of most of its weights
+  std::vector<std::string> differing;  // the reference's weights that the candidate has changed
+  std::vector<std::string> missing;    // those that it lacks, or holds in a rewritten form
+  std::vector<std::string> unpaired;   // the candidate's matrices that are none of the reference's
+  std::vector<std::string> unused;     // the checkpoint's tensors that the reference has no use for
+  std::vector<std::string> settings;   // config and tokenizer values that differ
 };
 
 struct Report {
@@ -70,6 +94,7 @@ struct Report {
   std::vector<PrecisionCost> costs;  // largest first
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
+  std::optional<Preflight> preflight;
 };
 
 // The answer first, in about 20 lines. Text from models and files is escaped.

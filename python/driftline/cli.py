@@ -1,7 +1,4 @@
-"""The `driftline` command: hands over to the native binary and lends it this interpreter.
-
-Every command pays for what this module imports, so it imports next to nothing.
-"""
+"""Joins the native binary and this interpreter, whichever of the two is started first."""
 
 import os
 import sys
@@ -11,6 +8,11 @@ def binary_path() -> str:
     """Return the native binary: DRIFTLINE_BINARY if that is set, else the one in this package."""
     packaged = os.path.join(os.path.dirname(__file__), "bin", "driftline")
     return os.environ.get("DRIFTLINE_BINARY") or packaged
+
+
+def python() -> None:
+    """The `driftline-python` command, which the binary beside it runs to reach this interpreter."""
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 
 
 def main() -> None:

@@ -21,9 +21,10 @@ struct Divergence {
   std::vector<int> nodes;
   int reader = -1;  // the operation that reads the value, if it was found from there
 
-  bool faint = false;  // the next aligned point agrees again, though less well
-  bool local = true;   // false if alignment was lost, and the error may be born anywhere after the
-                       // first operation
+  bool only_in_cache = false;  // nothing else that this pass gives depends on it
+  bool faint = false;          // the next aligned point agrees again, though less well
+  bool local = true;  // false if alignment was lost, and the error may be born anywhere after the
+                      // first operation
 };
 
 // Called while the tensors around the divergence are still held.

@@ -160,14 +160,22 @@ std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& f
       if (signal && std::ranges::count(search.names, name) == 0) search.names.push_back(name);
     }
   }
-  const auto open = [&](ValueId value) {
-    return at_.graph.is_activation(value) && !at_.patterns.inner.contains(value) &&
-           !found.context.values.contains(value);
-  };
+  if (!try_singly(search)) try_in_pairs(search);
+  return search.best;
+}
+
+bool Localizer::is_open(const Search& search, ValueId value) const {
+  return at_.graph.is_activation(value) && !at_.patterns.inner.contains(value) &&
+         !search.found.context.values.contains(value);
+}
+
+bool Localizer::try_singly(Search& search) {
+  const Divergence& found = search.found;
   std::set<ValueId> tried;
   for (const int index : std::views::reverse(found.operations)) {
     for (const ValueId value : at_.graph.operations[index].inputs) {
-      if (!open(value) || tried.size() == kMostValues || !tried.insert(value).second) continue;
+      if (!is_open(search, value) || tried.size() == kMostValues || !tried.insert(value).second)
+        continue;
       bool closest = true;
       for (const Pair& pair : options(search, value, kOptionsEach)) {
         bool subtle = false;
@@ -177,24 +185,28 @@ std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& f
               at_.judge.distance(value, at_.replay.evaluate(value, found.context), pair.tensor);
           subtle = distance < 0.1 * std::min(found.judgement.error, 1.0);
         }
-        if (try_out(search, {pair}, subtle)) return search.best;
+        if (try_out(search, {pair}, subtle)) return true;
       }
     }
   }
-  // Both operands may be wrong, so that neither helps alone.
-  for (const int index : std::views::reverse(found.operations)) {
+  return false;
+}
+
+// Both operands may be wrong, so that neither helps alone.
+void Localizer::try_in_pairs(Search& search) {
+  const auto open = [&](ValueId value) { return is_open(search, value); };
+  for (const int index : std::views::reverse(search.found.operations)) {
     const std::vector<ValueId>& inputs = at_.graph.operations[index].inputs;
     if (inputs.size() != 2 || !std::ranges::all_of(inputs, open)) continue;
     const std::vector<Pair> seconds = options(search, inputs[1], kOptionsPaired);
     std::optional<Trial> partial = std::exchange(search.best, std::nullopt);
     for (const Pair& first : options(search, inputs[0], kOptionsPaired)) {
       for (const Pair& second : seconds) {
-        if (try_out(search, {first, second}, false)) return search.best;
+        if (try_out(search, {first, second}, false)) return;
       }
     }
     search.best = std::move(partial);
   }
-  return search.best;
 }
 
 }  // namespace driftline

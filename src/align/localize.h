@@ -57,6 +57,9 @@ class Localizer {
     return at_.trails[value].loose && !at_.replay.is_pinned(value);
   }
   std::optional<Trial> best_substitution(const Divergence& found);
+  [[nodiscard]] bool is_open(const Search& search, ValueId value) const;
+  bool try_singly(Search& search);
+  void try_in_pairs(Search& search);
   std::vector<Pair> options(const Search& search, ValueId value, std::size_t most);
   bool try_out(Search& search, std::vector<Pair> pairs, bool subtle);
   [[nodiscard]] bool is_miswired(const Pair& pair, const Divergence& found) const;

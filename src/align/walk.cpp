@@ -1,6 +1,7 @@
 #include "align/walk.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <ranges>
 #include <utility>
@@ -343,13 +344,19 @@ class Walk {
     at_.window.advance_to(std::numeric_limits<int>::max());
     while (stalled(std::numeric_limits<int>::max()) && recover()) {
     }
-    Localizer localizer(at_, handler_);
+    bool of_cache = false;
+    const DivergenceHandler handler = [&](Divergence divergence) {
+      divergence.only_in_cache = of_cache;
+      handler_(divergence);
+    };
+    Localizer localizer(at_, handler);
     for (const OutputPair& output : outputs_) {
       const Tensor& tensor = *at_.window.stepper().find(output.name);
       const Layout flat{{tensor.size()}, {1}};
-      localizer.explain(
-          {output.value, output.name, flat, flat.apply(tensor, graph_.values[output.value].shape)},
-          -1);
+      of_cache = static_cast<bool>(output.read);
+      const Tensor read = of_cache ? output.read(tensor, at_.replay.evaluate(output.value))
+                                   : flat.apply(tensor, graph_.values[output.value].shape);
+      localizer.explain({output.value, output.name, flat, read}, -1);
     }
   }
 

@@ -20,6 +20,8 @@ namespace driftline {
 struct OutputPair {
   std::string name;  // the candidate's
   ValueId value = -1;
+  // For a cache: gives the candidate's tensor in the form of the reference's, which is the second.
+  std::function<Tensor(const Tensor&, const Tensor&)> read;
 };
 
 struct WalkSummary {

@@ -188,6 +188,18 @@ std::optional<Tensor> WeightMap::substitute(ValueId value, const Operation& read
   return cached->second;
 }
 
+void WeightMap::lend_substitutes() {
+  for (const WeightPair& pair : pairs_) {
+    const bool both = by_value_.count(pair.value) == 1;
+    const Operation reader{.name = pair.stored->lookup ? "embedding" : ""};
+    if (reference_.graph().producer(pair.value) != nullptr) continue;
+    if (const auto rounded = substitute(pair.value, reader))
+      reference_.adopt(pair.value, both ? std::nullopt : std::optional(pair.stored->lookup),
+                       *rounded);
+    forget_substitutes();
+  }
+}
+
 double WeightMap::uncertainty(const onnx::StoredWeight& stored, double narrow_step) const {
   std::int64_t covered = 0;
   double worst = 0;

@@ -36,6 +36,8 @@ class WeightMap {
   // The candidate's rounded version of a weight, for Replay. Cached until forget_substitutes().
   std::optional<Tensor> substitute(ValueId value, const Operation& reader);
   void forget_substitutes() { substitutes_.clear(); }
+  // Has the reference adopt every one, for passes that are not replayed.
+  void lend_substitutes();
 
   // Rounding in a stored weight that substitution does not pass to the reference.
   [[nodiscard]] double uncertainty(const onnx::StoredWeight& stored, double narrow_step) const;

@@ -28,6 +28,17 @@ bool is_opaque(const onnx::Flow& flow, const onnx::Node& node, const WeightMap& 
   return onnx::quantizes_activations(node) || onnx::is_one_of(node, {"MatMulFpQ4", "QMoE"});
 }
 
+bool is_quantized(const onnx::Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const onnx::Node& node) {
+    return onnx::quantizes_activations(node) ||
+           onnx::is_one_of(
+               node, {"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}) ||
+           std::ranges::any_of(node.attributes, [](const onnx::Attribute& attribute) {
+             return attribute.graph && is_quantized(*attribute.graph);
+           });
+  });
+}
+
 }  // namespace
 
 OpenedGraph open_up(const onnx::Model& source, Ort& engine, const TensorMap& feeds) {
@@ -91,11 +102,7 @@ TensorMap emulate(onnx::Model opened, Ort& engine, const TensorMap& feeds) {
 }
 
 bool is_low_precision(const onnx::Model& model) {
-  return uses_narrow_floats(model) ||
-         std::ranges::any_of(model.graph.nodes, [](const onnx::Node& node) {
-           return onnx::quantizes_activations(node) ||
-                  onnx::is_one_of(node, {"DequantizeLinear", "MatMulNBits"});
-         });
+  return uses_narrow_floats(model) || is_quantized(model.graph);
 }
 
 bool uses_narrow_floats(const onnx::Model& model) {

@@ -45,11 +45,31 @@ void add_token_measures(const Tensor& own, const Tensor& result,
   if (tokens == 0) return;
   agreement.kl = kl < 0 ? 0 : kl / tokens;
   agreement.top1 = same / tokens;
+  agreement.tokens = tokens;
 }
 
 Shape squeezed(Shape shape) {
   std::erase(shape, 1);
   return shape;
+}
+
+// The reference's outputs that a result may be, likeliest first.
+std::vector<const ReferenceOutput*> options_for(const ReferenceGraph& graph,
+                                                const std::string& name, const Tensor& result,
+                                                const Outputs& so_far) {
+  std::vector<const ReferenceOutput*> options;
+  for (const ReferenceOutput& option : graph.outputs) {
+    const Shape& shape = graph.values[option.value].shape;
+    if (element_count(shape) == result.size() &&
+        (option.name == name || squeezed(shape) == squeezed(result.shape)))
+      options.push_back(&option);
+  }
+  std::ranges::stable_sort(options, {}, [&](const ReferenceOutput* option) {
+    const bool taken = std::ranges::count(so_far.pairs, option->value, &OutputPair::value) > 0;
+    return std::tuple(option->name != name, taken, option->inner,
+                      option->inner ? -option->value : 0);
+  });
+  return options;
 }
 
 }  // namespace
@@ -60,41 +80,51 @@ double Outputs::worst_error() const {
   return worst;
 }
 
+std::vector<std::string> names_of(const std::vector<onnx::Port>& ports) {
+  std::vector<std::string> names;
+  for (const onnx::Port& port : ports) names.push_back(port.name);
+  return names;
+}
+
+OutputAgreement measure_output(const std::string& name, const Tensor& own, const Tensor& result,
+                               std::span<const Tensor> token_masks, bool logits) {
+  const std::vector<std::uint8_t> padded = padded_entries(own.shape, token_masks);
+  OutputAgreement agreement{name, profile_error(own, result, {.padded = padded}).error()};
+  if (logits && own.shape.size() >= 2 && own.shape.back() > 1)
+    add_token_measures(own, result, padded, agreement);
+  return agreement;
+}
+
+void pool(OutputAgreement& total, const OutputAgreement& more) {
+  if (!more.kl) return;
+  const double share = more.tokens / (total.tokens + more.tokens);
+  total.error = std::sqrt(std::lerp(total.error * total.error, more.error * more.error, share));
+  total.kl = std::lerp(total.kl.value_or(0), *more.kl, share);
+  total.top1 = std::lerp(total.top1.value_or(0), more.top1.value_or(0), share);
+  total.tokens += more.tokens;
+}
+
 Outputs pair_outputs(Reference& reference, const std::vector<onnx::Port>& ports,
                      const TensorMap& results, const std::vector<Tensor>& token_masks) {
-  const ReferenceGraph& graph = reference.graph();
   Outputs outputs;
   for (const onnx::Port& port : ports) {
     const auto result = results.find(port.name);
-    std::vector<const ReferenceOutput*> options;
-    for (const ReferenceOutput& option : graph.outputs) {
-      const Shape& shape = graph.values[option.value].shape;
-      const bool fits = result != results.end() && element_count(shape) == result->second.size();
-      if (fits && (option.name == port.name || squeezed(shape) == squeezed(result->second.shape)))
-        options.push_back(&option);
-    }
-    const auto taken = [&](ValueId value) {
-      return std::ranges::count(outputs.pairs, value, &OutputPair::value) > 0;
-    };
-    std::ranges::stable_sort(options, {}, [&](const ReferenceOutput* option) {
-      return std::tuple(option->name != port.name, taken(option->value), option->inner,
-                        option->inner ? -option->value : 0);
-    });
     const ReferenceOutput* chosen = nullptr;
     OutputAgreement agreement{port.name};
-    for (const ReferenceOutput* option : options) {
+    for (const ReferenceOutput* option :
+         result != results.end()
+             ? options_for(reference.graph(), port.name, result->second, outputs)
+             : std::vector<const ReferenceOutput*>()) {
       if (chosen != nullptr &&
           agreement.error < kUnmistakable * (chosen->name == port.name ? 1 : 1e-3))
         break;
-      const Tensor own = reference.read(option->value);
-      const std::vector<std::uint8_t> padded = padded_entries(own.shape, token_masks);
-      const double error = profile_error(own, result->second, {.padded = padded}).error();
-      if (chosen != nullptr && !(error < kUnmistakable && error < agreement.error / 4)) continue;
-      chosen = option;
-      agreement = {port.name, error};
       const bool logits = option->name.ends_with("logits") || port.name.ends_with("logits");
-      if (logits && own.shape.size() >= 2 && own.shape.back() > 1)
-        add_token_measures(own, result->second, padded, agreement);
+      const OutputAgreement measured = measure_output(port.name, reference.read(option->value),
+                                                      result->second, token_masks, logits);
+      if (chosen != nullptr && !(measured.error < std::min(kUnmistakable, agreement.error / 4)))
+        continue;
+      chosen = option;
+      agreement = measured;
     }
     if (chosen == nullptr) {
       outputs.unpaired.push_back(
@@ -115,7 +145,7 @@ std::string gate_violation(const Gate& gate, const std::vector<OutputAgreement>&
     throw Error("--max-kl and --min-top1 need an output of logits, and the model has none")
         .help("use --max-error");
   }
-  for (const auto& [name, error, kl, top1] : agreements) {
+  for (const auto& [name, error, kl, top1, tokens] : agreements) {
     if (gate.max_error && !(error <= *gate.max_error))
       return fmt::format("{} has error {}, over --max-error {:g}", name, scientific(error),
                          *gate.max_error);

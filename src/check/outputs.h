@@ -16,6 +16,15 @@ struct Outputs {
   [[nodiscard]] double worst_error() const;
 };
 
+std::vector<std::string> names_of(const std::vector<onnx::Port>& ports);
+
+// With `logits`, KL and top-1 agreement are measured too. Padded tokens are left out.
+OutputAgreement measure_output(const std::string& name, const Tensor& own, const Tensor& result,
+                               std::span<const Tensor> token_masks, bool logits);
+
+// Makes `total` the mean over its tokens and those of `more`. Both are of logits.
+void pool(OutputAgreement& total, const OutputAgreement& more);
+
 // Pairs by name, then by value, then by shape and order. Padded tokens are left out.
 Outputs pair_outputs(Reference& reference, const std::vector<onnx::Port>& ports,
                      const TensorMap& results, const std::vector<Tensor>& token_masks);

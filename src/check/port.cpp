@@ -52,6 +52,7 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
       fault.proof = "with the candidate's weight in the reference, the replay agrees again";
     fault.evidence = "in the stored weight, where these inputs do not show it";
     result.findings.push_back({fault, *reader});
+    result.only_in_cache = false;
     paired.insert(pair.value);
   }
   for (const ValueId value : weights.unexplained()) {
@@ -109,16 +110,16 @@ std::vector<ValueId> live_weights(const ReferenceGraph& graph) {
 }
 
 PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact,
-                      WeightMap& weights, const KnownConstants& constants,
-                      const PreparedInputs& inputs, const Outputs& outputs) {
+                      WeightMap& weights, const KnownConstants& constants, TensorMap held,
+                      const PassToJudge& pass) {
   const ReferenceGraph& graph = reference.graph();
   const onnx::Flow flow(exact.model);
-  Stepper stepper(engine, flow, widen(inputs.feeds), Ort::Weights::fed);
+  Stepper stepper(engine, flow, std::move(held), Ort::Weights::fed);
   Window window(stepper, exact.uncertainties);
   Replay replay(reference, [&](ValueId value, const Operation& reader) {
     return weights.substitute(value, reader);
   });
-  Judge judge(replay, inputs.token_masks);
+  Judge judge(replay, pass.inputs.token_masks);
   Matcher matcher(graph, judge, window);
   const Patterns patterns = find_patterns(graph);
   Alignment alignment{graph, patterns, replay, judge, window, matcher};
@@ -136,11 +137,13 @@ PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact
     Finding finding = diagnoser.diagnose(divergence);
     if (divergence.faint && !finding.fault.proven && divergence.judgement.excess < kFaintExcess)
       return;
+    result.only_in_cache &= divergence.only_in_cache;
     blamed.insert(divergence.operations.begin(), divergence.operations.end());
     if (!divergence.local)
       result.unjudged.push_back("the operations after " + finding.fault.modules[0]);
     if (const Tensor* actual = stepper.find(divergence.end.name);
-        divergence.local && !divergence.nodes.empty()) {
+        divergence.local && !divergence.nodes.empty() && actual->size() >= divergence.own.size() &&
+        !divergence.only_in_cache) {
       const auto is_start = [&](const std::string& name) {
         return std::ranges::count(divergence.nodes, flow.value(name).producer) == 0;
       };
@@ -159,7 +162,7 @@ PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact
     }
     result.findings.push_back(std::move(finding));
   };
-  const WalkSummary summary = walk(alignment, outputs.pairs, on_divergence, [&] {
+  const WalkSummary summary = walk(alignment, pass.outputs.pairs, on_divergence, [&] {
     experts.look(replay, result.unexercised);
     weights.forget_substitutes();
   });

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "check/candidate.h"
-#include "check/outputs.h"
 #include "check/reproducer.h"
+#include "check/subject.h"
 #include "diagnose/diagnose.h"
 
 namespace driftline {
@@ -14,6 +14,7 @@ namespace driftline {
 struct PortResult {
   std::vector<Finding> findings;
   std::optional<Reproduction> reproduction;  // of the first finding
+  bool only_in_cache = true;                 // true of every finding
   std::int64_t operations = 0;
   std::vector<std::string> unjudged;
   std::vector<std::string> unexercised;
@@ -21,9 +22,10 @@ struct PortResult {
   std::unordered_map<std::string, ValueId> aligned;  // by the candidate's names
 };
 
+// `held` are the graph's inputs, and any of its values that the engine need not compute.
 PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact,
-                      WeightMap& weights, const KnownConstants& constants,
-                      const PreparedInputs& inputs, const Outputs& outputs);
+                      WeightMap& weights, const KnownConstants& constants, TensorMap held,
+                      const PassToJudge& pass);
 
 // The weights, buffers and tensors made from weights alone that live operations read.
 std::vector<ValueId> live_weights(const ReferenceGraph& graph);

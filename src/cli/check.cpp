@@ -10,10 +10,15 @@ namespace {
 
 constexpr double kUnset = -std::numeric_limits<double>::max();
 
+constexpr int kNoCount = std::numeric_limits<int>::min();
+constexpr int kMostSteps = 1'000'000;
+
 struct Arguments {
   CheckRequest request;
   std::string candidate;
   std::string reproducer;
+  int decode = kNoCount;
+  int layers = kNoCount;
   double max_kl = kUnset;
   double max_error = kUnset;
   double min_top1 = kUnset;
@@ -24,6 +29,13 @@ std::optional<double> limit(const std::string& flag, double value, double most) 
   if (!(value >= 0 && value <= most))
     throw Error(flag + " is out of range")
         .help(most == 1 ? "give a share from 0 to 1" : "give a number from 0 up");
+  return value;
+}
+
+int count(const std::string& flag, int value, int least) {
+  if (value < least || value > kMostSteps)
+    throw Error(flag + " is out of range")
+        .help("give a number from " + std::to_string(least) + " to 1000000");
   return value;
 }
 
@@ -42,15 +54,22 @@ Command check_command() {
         "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
        {"CANDIDATE", &arguments->candidate, "", "An ONNX file"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);
-  command.options.insert(command.options.end(),
-                         {{"--max-kl", &arguments->max_kl, "X",
-                           "Fail a faithful port whose mean KL per token, in nats, is higher"},
-                          {"--max-error", &arguments->max_error, "X",
-                           "Fail a faithful port whose output error (relative L2) is higher"},
-                          {"--min-top1", &arguments->min_top1, "X",
-                           "Fail a faithful port whose top-1 agreement, from 0 to 1, is lower"},
-                          {"--reproducer", &arguments->reproducer, "DIR",
-                           "Write the first fault's subgraph, its test data and a script there"}});
+  command.options.insert(
+      command.options.end(),
+      {{"--decode", &arguments->decode, "N",
+        "Decode steps to check after the prefill (default: 4 if the candidate has a cache)"},
+       {"--layers", &arguments->layers, "N",
+        "Cut both sides to their first N layers, final norm and head"},
+       {"--sweep", &request.sweep, "",
+        "Also try many lengths and paddings, and report the smallest input that fails"},
+       {"--max-kl", &arguments->max_kl, "X",
+        "Fail a faithful port whose mean KL per token, in nats, is higher"},
+       {"--max-error", &arguments->max_error, "X",
+        "Fail a faithful port whose output error (relative L2) is higher"},
+       {"--min-top1", &arguments->min_top1, "X",
+        "Fail a faithful port whose top-1 agreement, from 0 to 1, is lower"},
+       {"--reproducer", &arguments->reproducer, "DIR",
+        "Write the first fault's subgraph, its test data and a script there"}});
   command.inputs = [arguments] {
     return files_read({arguments->request.reference.name, arguments->candidate},
                       arguments->request.inputs);
@@ -59,6 +78,9 @@ Command check_command() {
     CheckRequest full = arguments->request;
     full.candidate = arguments->candidate;
     full.reproducer = arguments->reproducer;
+    if (arguments->decode != kNoCount) full.decode = count("--decode", arguments->decode, 0);
+    if (arguments->layers != kNoCount)
+      full.reference.layers = count("--layers", arguments->layers, 1);
     constexpr double kAny = std::numeric_limits<double>::max();
     full.gate = {limit("--max-kl", arguments->max_kl, kAny),
                  limit("--max-error", arguments->max_error, kAny),

@@ -23,23 +23,24 @@ struct Cause {
 constexpr auto kCauses = std::to_array<Cause>({
     {"quantization", suspect_quantization, 0},
     {"mask", suspect_mask, 1},
-    {"position", suspect_position, 2},
-    {"epsilon", suspect_epsilon, 3},
-    {"softcap", suspect_softcap, 3},
-    {"activation", suspect_activation, 3},
-    {"padding", suspect_padding, 3},
-    {"routing", suspect_routing, 3},
-    {"head-mapping", suspect_head_mapping, 3},
-    {"scale", suspect_scale, 3},
-    {"rope", suspect_rope, 4},
-    {"offset", suspect_offset, 5},
-    {"weights", suspect_weights, 6},
-    {"weights", suspect_swapped_weights, 6},
-    {"zeros", suspect_zeros, 7},
-    {"layout", suspect_wrong_operand, 7},
-    {"layout", suspect_layout, 8},
-    {"overflow", suspect_overflow, 9},
-    {"scale", suspect_scale_by_token, 10},
+    {"stale", suspect_stale, 2},
+    {"position", suspect_position, 3},
+    {"epsilon", suspect_epsilon, 4},
+    {"softcap", suspect_softcap, 4},
+    {"activation", suspect_activation, 4},
+    {"padding", suspect_padding, 4},
+    {"routing", suspect_routing, 4},
+    {"head-mapping", suspect_head_mapping, 4},
+    {"scale", suspect_scale, 4},
+    {"rope", suspect_rope, 5},
+    {"offset", suspect_offset, 6},
+    {"weights", suspect_weights, 7},
+    {"weights", suspect_swapped_weights, 7},
+    {"zeros", suspect_zeros, 8},
+    {"layout", suspect_wrong_operand, 8},
+    {"layout", suspect_layout, 9},
+    {"overflow", suspect_overflow, 10},
+    {"scale", suspect_scale_by_token, 11},
 });
 
 // A rival that leaves this many times the error has failed, even if that is within the margin.
@@ -136,6 +137,7 @@ Finding Diagnoser::diagnose(const Divergence& divergence) {
       continue;
     module = module_named_by(inquiry.flow.node(node), at_.graph).value_or(module);
   }
+  fault.step = at_.graph.step;
   fault.modules = {module};
   if (hypothesis.other_operation >= 0)
     fault.modules.push_back(at_.graph.operations[hypothesis.other_operation].module);

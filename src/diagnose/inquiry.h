@@ -122,6 +122,7 @@ void suspect_routing(Inquiry& inquiry, const Propose& propose);
 void suspect_scale(Inquiry& inquiry, const Propose& propose);
 void suspect_scale_by_token(Inquiry& inquiry, const Propose& propose);
 void suspect_softcap(Inquiry& inquiry, const Propose& propose);
+void suspect_stale(Inquiry& inquiry, const Propose& propose);
 void suspect_swapped_weights(Inquiry& inquiry, const Propose& propose);
 void suspect_wrong_operand(Inquiry& inquiry, const Propose& propose);
 void suspect_weights(Inquiry& inquiry, const Propose& propose);

@@ -92,8 +92,7 @@ Fault locate_crash(Ort& engine, const onnx::Model& model, const TensorMap& feeds
                                      node.op, node.label()),
               .proof = "it does so again with that node alone, unoptimised"};
     }
-  } catch (
-      const std::out_of_range&) {  // NOLINT(bugprone-empty-catch): it died before there were inputs
+  } catch (const std::out_of_range&) {  // NOLINT(bugprone-empty-catch): there were no inputs yet
   }
   return {.modules = {""},
           .summary = fmt::format("ONNX Runtime {} while {}", what, doing),

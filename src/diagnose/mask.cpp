@@ -34,9 +34,12 @@ class Scores {
     for (const Tensor& mask : inquiry.token_masks()) {
       if (mask.shape[1] == keys() && shape_[0] % mask.shape[0] == 0) real_ = Floats(mask).copy();
     }
+    if (inquiry.graph.step > 0) past_ = keys() - shape_[shape_.size() - 2];
   }
 
   [[nodiscard]] std::int64_t keys() const { return shape_.back(); }
+  // The keys that come before the first query, from a cache.
+  [[nodiscard]] std::int64_t past() const { return past_; }
 
   [[nodiscard]] Change under(const Sees& sees) const {
     const std::int64_t queries = shape_[shape_.size() - 2];
@@ -44,7 +47,7 @@ class Scores {
         masked_.size() / std::max<std::int64_t>(std::ssize(real_) / keys(), 1);
     return hiding([&](std::int64_t i) {
       const bool real = real_.empty() || real_[(i / per_row * keys()) + (i % keys())] != 0;
-      return !sees(i / keys() % queries, i % keys(), masked_[i] > kMaskFill, real);
+      return !sees(past_ + (i / keys() % queries), i % keys(), masked_[i] > kMaskFill, real);
     });
   }
 
@@ -63,9 +66,10 @@ class Scores {
   Floats masked_;
   Floats unmasked_;
   std::vector<float> real_;
+  std::int64_t past_ = 0;
 };
 
-std::vector<Rule> rules(const Inquiry& inquiry, std::int64_t keys) {
+std::vector<Rule> rules(const Inquiry& inquiry, std::int64_t keys, std::int64_t past) {
   std::vector<Rule> found{
       {"the attention mask is missing", [](auto, auto, bool, bool) { return true; }},
       {"padding is not masked", [](auto query, auto key, bool allowed,
@@ -90,22 +94,31 @@ std::vector<Rule> rules(const Inquiry& inquiry, std::int64_t keys) {
   for (std::int64_t window = 1; window < keys;
        window += window < kMostWindowsTried / 2 ? 1 : window)
     windows.insert(window);
+  Shape near;
   std::string expected = "no window";
   for (const auto& [key, setting] : inquiry.config()) {
     if (key.find("window") == std::string::npos || key.find("layers") != std::string::npos)
       continue;
     for (const std::int64_t off : {-1, 0, 1})
-      windows.insert(static_cast<std::int64_t>(setting) + off);
+      near.push_back(static_cast<std::int64_t>(setting) + off);
     expected = fmt::format("{} {:g}", key, setting);
   }
-  for (const std::int64_t window : windows) {
-    found.push_back(
-        {fmt::format("attention has a window of {} tokens; the config has {}", window, expected),
-         [window](auto query, auto key, bool, bool real) {
-           return real && key <= query && query - key < window;
-         },
-         {{"window", {static_cast<double>(window)}}}});
-  }
+  const auto with_window = [&](std::int64_t window) -> Rule {
+    return {fmt::format("attention has a window of {} tokens; the config has {}", window, expected),
+            [window](auto query, auto key, bool, bool real) {
+              return real && key <= query && query - key < window;
+            },
+            {{"window", {static_cast<double>(window)}}}};
+  };
+  std::ranges::transform(windows, std::back_inserter(found), with_window);
+  std::ranges::transform(near, std::back_inserter(found), with_window);
+  if (past == 0) return found;
+  // One query tells few rules apart, so the likeliest at a decode step go first.
+  std::ranges::rotate(found, found.end() - std::ssize(near));
+  found.insert(found.begin(), {"the causal mask is anchored at the first key, not the last",
+                               [past](auto query, auto key, bool, bool real) {
+                                 return real && key <= query - past;
+                               }});
   return found;
 }
 
@@ -171,7 +184,7 @@ void suspect_mask(Inquiry& inquiry, const Propose& propose) {
   })
                                : Change();
   if (!in_sight || inquiry.error_with(seen) < inquiry.found.judgement.error) {
-    for (const Rule& rule : rules(inquiry, scores.keys())) {
+    for (const Rule& rule : rules(inquiry, scores.keys(), scores.past())) {
       Hypothesis named = hypothesis(scores.under(rule.sees), rule.summary,
                                     "that mask gives the candidate's values from the same scores");
       named.parameters = rule.parameters;

@@ -157,9 +157,77 @@ bool try_addend(Inquiry& inquiry, const Propose& propose, int index) {
   return false;
 }
 
+// The integers in the span that number this pass's tokens: positions, and what they are made from.
+std::vector<ValueId> token_numbers(Inquiry& inquiry) {
+  constexpr std::size_t kMost = 8;
+  std::vector<ValueId> found;
+  for (const int index : inquiry.found.operations) {
+    for (const ValueId input : inquiry.operation(index).inputs) {
+      const Value& value = inquiry.graph.values[input];
+      const Operation* maker = inquiry.graph.producer(input);
+      const bool numbers = maker != nullptr ? maker->is({"arange", "add", "sub", "cumsum"})
+                                            : value.name.find("position") != std::string::npos;
+      if (numbers && value.dtype == DType::i64 && !value.shape.empty() && found.size() < kMost &&
+          std::ranges::count(found, input) == 0)
+        found.push_back(input);
+    }
+  }
+  return found;
+}
+
+// One token's row of a table shows no frequencies, so a decode step changes the positions
+// themselves.
+bool try_step(Inquiry& inquiry, const Propose& propose) {
+  const double step = inquiry.graph.step;
+  const auto shifted = [](const std::string& summary, double shift) -> Numbering {
+    return {summary,
+            [shift](double position, auto) { return std::max(position + shift, 0.0); },
+            {{"shift", {shift}}}};
+  };
+  std::vector<Numbering> ways{shifted("positions do not advance", -step),
+                              {"positions start again from 0 at each step",
+                               [](double, auto token) { return static_cast<double>(token); }}};
+  if (step > 1) ways.push_back(shifted("positions do not advance", 1 - step));
+  for (const double shift : {1, -1, 2, -2})
+    ways.push_back(shifted(fmt::format("positions are shifted by {:+g}", shift), shift));
+  Hypothesis moved{.explanation = "those positions give the candidate's values",
+                   .repair = "those positions",
+                   .ops = {"RotaryEmbedding", "GroupQueryAttention", "Gather", "Mul", "Add"}};
+  for (const int index : inquiry.found.operations) {
+    if (inquiry.operation(index).is({"embedding"}))
+      moved.table = inquiry.operation(index).outputs[0];
+  }
+  for (const Rotation& site : inquiry.patterns.rotations) {
+    if (!inquiry.makes(site.out)) continue;
+    moved.table = site.cos;
+    moved.operation = inquiry.graph.values[site.out].producer;
+  }
+  for (const ValueId numbers : token_numbers(inquiry)) {
+    const Tensor own = inquiry.value(numbers);
+    const auto offer = [&](const Numbering& way) {
+      std::vector<double> positions;
+      for (std::int64_t i = 0; i < own.size(); ++i)
+        positions.push_back(way.position(own.at(i), i % own.shape.back()));
+      moved.change = Change().with(numbers, make_tensor(own.dtype, own.shape, positions));
+      moved.summary = way.summary;
+      moved.parameters = way.parameters;
+      return propose(moved);
+    };
+    if (std::ranges::any_of(ways, offer)) return true;
+    for (const Tensor& mask : inquiry.token_masks()) {
+      const auto first = static_cast<double>(mask.shape[1] - own.shape.back());
+      if (offer({"positions count padding",
+                 [&](double, auto token) { return first + static_cast<double>(token); }}))
+        return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 void suspect_position(Inquiry& inquiry, const Propose& propose) {
+  if (inquiry.graph.step > 0 && try_step(inquiry, propose)) return;
   if (try_rotary(inquiry, propose)) return;
   for (const int index : inquiry.found.operations) {
     if (try_table(inquiry, propose, index)) return;

@@ -16,7 +16,31 @@ std::int64_t token_count(const Shape& shape) {
   return found == shape.rend() ? 1 : *found;
 }
 
+// The angles that a table of cosines was computed from; empty if it is stored or looked up.
+std::optional<Floats> angles_behind(Inquiry& inquiry, ValueId cosines) {
+  const Operation* maker = inquiry.graph.producer(cosines);
+  while (maker != nullptr && !maker->is({"cos"}) && maker->inputs.size() == 1)
+    maker = inquiry.graph.producer(maker->inputs[0]);
+  if (maker == nullptr || !maker->is({"cos"})) return std::nullopt;
+  return Floats(inquiry.value(maker->inputs[0]));
+}
+
 }  // namespace
+
+// A single token shows no step from one position to the next. Its fastest angle is its position.
+bool Rotaries::read_single_token(Table& table, const std::optional<Floats>& angles) {
+  const std::int64_t width = table.shape.back();
+  if (!angles || angles->size() != std::ssize(table.angles)) return false;
+  table.neighbours = (*angles)[0] == (*angles)[1];
+  for (std::int64_t i = 0; i < angles->size(); ++i) {
+    const std::int64_t column = i % width;
+    const double position = std::max<double>((*angles)[i - column], 1);
+    const auto pair = static_cast<double>(table.neighbours ? column / 2 : column % (width / 2));
+    table.turns.push_back({position, (*angles)[i] / position, std::llround(position), i / width,
+                           2 * pair / static_cast<double>(width)});
+  }
+  return true;
+}
 
 Rotaries::Rotaries(Inquiry& inquiry) : graph_(inquiry.graph) {
   for (const Rotation& site : inquiry.patterns.rotations) {
@@ -26,12 +50,17 @@ Rotaries::Rotaries(Inquiry& inquiry) : graph_(inquiry.graph) {
     const Floats sin(inquiry.value(site.sin));
     Table table{inquiry.value(site.in), cosines.shape};
     const std::int64_t width = table.shape.empty() ? 0 : table.shape.back();
-    if (width < 4 || width % 2 != 0 || width != table.in.shape.back() || cos.size() < 2 * width ||
-        sin.size() != cos.size())
+    if (width < 4 || width % 2 != 0 || width != table.in.shape.back() || sin.size() != cos.size())
       continue;
     for (std::int64_t i = 0; i < cos.size(); ++i)
       table.angles.push_back(std::atan2(sin[i], cos[i]));
     table.amplitude = std::hypot(cos[0], sin[0]);
+    if (inquiry.graph.step > 0 && read_single_token(table, angles_behind(inquiry, site.cos))) {
+      sites_.push_back(site);
+      tables_.push_back(std::move(table));
+      continue;
+    }
+    if (cos.size() < 2 * width) continue;
     // Frequencies come from the first two tokens whose positions differ by one.
     std::int64_t row = 1;
     while ((row + 1) * width < cos.size() &&
@@ -101,7 +130,7 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
 bool Rotaries::propose(const Propose& propose, const RotaryVariant& variant,
                        Hypothesis described) const {
   // The candidate rounds its own angles, which grow with the position.
-  described.uncertainty = 2 * kFloatStep * static_cast<double>(token_count(tables_[0].shape) + 8);
+  described.uncertainty = 2 * kFloatStep * static_cast<double>(tables_[0].turns.back().token + 9);
   described.ops = {"RotaryEmbedding", "GroupQueryAttention", "Mul"};
   for (int only = -1; only < (sites_.size() > 1 ? std::ssize(sites_) : 0); ++only) {
     described.change = apply(variant, only);

@@ -50,6 +50,8 @@ class Rotaries {
     double amplitude = 1;
   };
 
+  static bool read_single_token(Table& table, const std::optional<Floats>& angles);
+
   const ReferenceGraph& graph_;
   std::vector<Rotation> sites_;
   std::vector<Table> tables_;

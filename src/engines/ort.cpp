@@ -1,5 +1,6 @@
 #include "engines/ort.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "graph/write.h"
@@ -82,9 +83,16 @@ TensorMap Ort::run(const TensorMap& feeds, const std::vector<std::string>& outpu
   std::vector<Tensor> shared;
   Json located = Json::array();
   for (const auto& [name, tensor] : feeds) {
-    located.push_back({name, arena_.locate(shared.emplace_back(arena_.share(tensor)))});
+    Tensor fed = tensor;
+    if (std::ranges::any_of(aliases_, [&](const auto& alias) { return alias.second == name; })) {
+      const NewTensor copy = arena_.allocate(tensor.dtype, tensor.shape);
+      copy_elements(tensor, copy.data);
+      fed = copy.tensor;
+    }
+    located.push_back({name, arena_.locate(shared.emplace_back(arena_.share(fed)))});
   }
-  const Json reply = call({{"call", "run"}, {"feeds", located}, {"outputs", outputs}});
+  const Json reply =
+      call({{"call", "run"}, {"feeds", located}, {"outputs", outputs}, {"aliases", aliases_}});
   const auto tensors = worker_->collect(reply.at("tensors"));
   TensorMap results;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -105,6 +113,20 @@ TensorMap Ort::run_once(onnx::Model model, const TensorMap& values, Weights weig
       return true;
     });
   }
+  const std::vector<Tensor> shared = open_memory(model, optimize, false);
+  std::vector<std::string> outputs;
+  for (const onnx::Port& output : model.graph.outputs) outputs.push_back(output.name);
+  TensorMap results = run(feeds, outputs);
+  model.evict();
+  return results;
+}
+
+void Ort::open(const onnx::Model& model) {
+  kept_weights_ = open_memory(model, true, true);
+  model.evict();
+}
+
+std::vector<Tensor> Ort::open_memory(const onnx::Model& model, bool optimize, bool keep) {
   std::vector<Tensor> shared;
   Json stored = Json::array();
   const auto place = [&](const std::string& name, const onnx::Constant& constant) {
@@ -120,12 +142,9 @@ TensorMap Ort::run_once(onnx::Model model, const TensorMap& values, Weights weig
   call({{"call", "open"},
         {"model", arena_.locate(encoded)},
         {"stored", stored},
+        {"keep", keep},
         {"optimize", optimize}});
-  std::vector<std::string> outputs;
-  for (const onnx::Port& output : model.graph.outputs) outputs.push_back(output.name);
-  TensorMap results = run(feeds, outputs);
-  model.evict();
-  return results;
+  return shared;
 }
 
 }  // namespace driftline

@@ -43,6 +43,12 @@ class Ort {
   TensorMap run(const TensorMap& feeds, const std::vector<std::string>& outputs);
   void close();
 
+  // Opens a model held in memory, optimised, for many runs.
+  void open(const onnx::Model& model);
+  // Each output in `aliases` is written into a copy of the input that it names, as a runtime that
+  // shares past and present buffers has it.
+  void write_in_place(std::map<std::string, std::string> aliases) { aliases_ = std::move(aliases); }
+
   // From another thread: ends the call under way, and fails every later one.
   void interrupt();
 
@@ -58,6 +64,8 @@ class Ort {
 
  private:
   Json call(const Json& request);
+  // Returns the shared weights, which the session reads for as long as it is open.
+  std::vector<Tensor> open_memory(const onnx::Model& model, bool optimize, bool keep);
 
   Arena& arena_;
   OrtSettings settings_;
@@ -65,6 +73,8 @@ class Ort {
   std::unique_ptr<Worker> worker_;
   bool interrupted_ = false;
   std::string version_;
+  std::vector<Tensor> kept_weights_;
+  std::map<std::string, std::string> aliases_;
 };
 
 }  // namespace driftline

@@ -87,8 +87,8 @@ class Server {
     require(api_->SetSessionLogSeverityLevel(options, ORT_LOGGING_LEVEL_FATAL));
     if (!request.at("optimize"))
       require(api_->SetSessionGraphOptimizationLevel(options, ORT_DISABLE_ALL));
-    single_use_ = !request.contains("path");
-    if (single_use_) {
+    single_use_ = !request.value("keep", true);
+    if (!request.contains("path")) {
       open_memory(request, options);
     } else {
       open_file(request, options);
@@ -154,6 +154,12 @@ class Server {
     for (const Json& name : request.at("outputs"))
       output_names.push_back(name.get_ref<const std::string&>().c_str());
     std::vector<OrtValue*> outputs(output_names.size());
+    for (const auto& [output, input] : request.at("aliases").items()) {
+      const auto from = std::ranges::find(input_names, input.get_ref<const std::string&>());
+      const auto to = std::ranges::find(output_names, output);
+      if (from != input_names.end() && to != output_names.end())
+        outputs[to - output_names.begin()] = owned[from - input_names.begin()].release();
+    }
     require(api_->Run(session_, nullptr, input_names.data(), inputs.data(), inputs.size(),
                       output_names.data(), outputs.size(), outputs.data()),
             "ONNX Runtime cannot run the model on these inputs");

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -178,8 +179,8 @@ class Opener {
 
   // The value that `name` is a plain copy of; a loop condition is usually passed on unchanged.
   [[nodiscard]] std::string origin(std::string name) const {
-    for (auto node = model_.graph.nodes.rbegin(); node != model_.graph.nodes.rend(); ++node) {
-      if (node->op == "Identity" && node->outputs[0] == name) name = node->input(0);
+    for (const Node& node : std::views::reverse(model_.graph.nodes)) {
+      if (node.op == "Identity" && node.outputs[0] == name) name = node.input(0);
     }
     return name;
   }
@@ -217,7 +218,8 @@ void inline_functions(Model& model) {
   if (!model.functions.empty()) expand_calls(model.graph, std::exchange(model.functions, {}), 0);
 }
 
-std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate) {
+std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate,
+                                             const std::string& only) {
   std::vector<std::string> not_taken;
   std::vector<Node>& done = model.graph.nodes;
   std::vector<Node> waiting(done.rbegin(), done.rend());
@@ -227,10 +229,11 @@ std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evalu
     waiting.pop_back();
     const std::size_t before = done.size();
     Opener opener(model, evaluate, node);
-    if (node.op == "If") {
+    const bool wanted = only.empty() || node.input(0) == only;
+    if (wanted && node.op == "If") {
       const std::string other = opener.open_branch();
       if (!other.empty()) not_taken.push_back(fmt::format("the {} of {}", other, node.label()));
-    } else if (node.op != "Loop" || !opener.unroll_loop()) {
+    } else if (!wanted || node.op != "Loop" || !opener.unroll_loop()) {
       done.resize(before);
       done.push_back(node);
       continue;

@@ -18,6 +18,8 @@ inline constexpr int kMaxUnrolled = 256;
 
 // Replaces each If with the branch taken, and each Loop with its iterations. A Loop of more than
 // kMaxUnrolled iterations, or none, stays whole. Returns a description of each branch not taken.
-std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate);
+// With `only`, just the Ifs on that condition are opened.
+std::vector<std::string> inline_control_flow(Model& model, const Evaluate& evaluate,
+                                             const std::string& only = "");
 
 }  // namespace driftline::onnx

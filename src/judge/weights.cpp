@@ -237,7 +237,8 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
     comparison.measure(fitted);
     fitted.uncertainty =
         std::max(3 * fitted.error / std::sqrt(line), 2 * fitted.error * fitted.error);
-    if (fitted.faithful() && (!best.faithful() || fitted.error < gain * best.error)) best = fitted;
+    if (fitted.faithful() && (!best.faithful() || fitted.error < gain * best.error))
+      best = std::move(fitted);
   };
   const auto length = [&](int axis) { return static_cast<double>(views.values.shape[axis]); };
   if (shift > 2 * best.error * best.error) consider(uniform, size, 1);

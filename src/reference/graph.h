@@ -31,6 +31,9 @@ struct Value {
   int level = 0;               // as onnx::ValueFlow::level
   bool from_weights = false;   // fixed, and made from at least one weight
   bool feeds_softmax = false;  // through additions and moves alone, so it may hold a mask's fill
+
+  // Whether it is a part of the cache that the pass starts from.
+  [[nodiscard]] bool is_past() const { return kind == Kind::input && name.starts_with("past."); }
 };
 
 struct Argument {
@@ -55,11 +58,19 @@ struct Operation {
   [[nodiscard]] std::optional<double> number(std::string_view argument) const;
 };
 
+// What a tensor of a cache is like.
+struct StateKind {
+  int axis = -1;       // along which it has a row for each token; -1 if it has none
+  bool grows = false;  // it keeps every token, not just the last few
+  bool fixed = false;  // it is written once, as the keys of an encoder's output are
+};
+
 struct ReferenceOutput {
   std::string name;
   ValueId value = -1;
   std::string module;
   bool inner = false;  // returned by a part of the model, not by the whole
+  std::optional<StateKind> state;
 };
 
 struct ReferenceGraph {
@@ -67,6 +78,7 @@ struct ReferenceGraph {
   std::vector<Operation> operations;  // in execution order
   std::vector<ReferenceOutput> outputs;
   std::vector<int> live;  // the operations that reach a compared output
+  int step = 0;           // 0 is prefill
 
   // Works out what reaches `compared`, and each value's basis and level.
   void analyse(const std::vector<ValueId>& compared);

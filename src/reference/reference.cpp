@@ -11,6 +11,14 @@ constexpr const char* kPythonHelp =
     "run the `driftline` that pip installed, or set DRIFTLINE_PYTHON to a Python that has the "
     "driftline package";
 
+// pip puts this launcher beside the binary. Starting Python first would slow every command.
+std::string installed_python() {
+  const auto launcher =
+      std::filesystem::path(own_executable()).replace_filename("driftline-python");
+  std::error_code ignored;
+  return std::filesystem::exists(launcher, ignored) ? launcher.string() : "python3";
+}
+
 std::vector<Value> read_values(const Json& entries) {
   static const std::map<std::string, Value::Kind, std::less<>> kinds{
       {"computed", Value::Kind::computed},
@@ -67,6 +75,12 @@ Json port_json(const onnx::Port& port) {
   return {{"name", port.name}, {"dtype", dtype_name(*dtype)}, {"shape", shape}};
 }
 
+Json ports_json(const std::vector<onnx::Port>& ports) {
+  Json entries = Json::array();
+  for (const onnx::Port& port : ports) entries.push_back(port_json(port));
+  return entries;
+}
+
 Json step_json(const Step& step) {
   Json entry{{"operation", step.operation}};
   for (const Edit& edit : step.edits) {
@@ -82,7 +96,7 @@ Json step_json(const Step& step) {
 
 Reference::Reference(Arena& arena) : arena_(arena) {
   const char* python = std::getenv("DRIFTLINE_PYTHON");
-  python_ = python != nullptr ? python : "python3";
+  python_ = python != nullptr ? python : installed_python();
   if (const char* socket = std::getenv("DRIFTLINE_REFERENCE_SOCKET")) {
     worker_ = std::make_unique<Worker>(arena, std::stoi(socket));
     return;
@@ -125,48 +139,99 @@ void Reference::load(const ReferenceSource& source, int threads) {
                            {"reference", source.name},
                            {"revision", source.revision},
                            {"trust_remote_code", source.trust_remote_code},
+                           {"layers", source.layers},
                            {"threads", threads}});
+  stack_ = reply.at("stack");
+  causal_ = reply.at("causal");
   graph_.values = read_values(reply.at("values"));
   config_ = reply.at("config");
   untrained_ = reply.at("untrained");
 }
 
 PreparedInputs Reference::prepare(const InputSources& sources,
-                                  const std::vector<onnx::Port>* signature) {
-  Json ports = signature != nullptr ? Json::array() : Json();
-  for (std::size_t i = 0; signature != nullptr && i < signature->size(); ++i)
-    ports.push_back(port_json((*signature)[i]));
+                                  const std::vector<onnx::Port>* signature,
+                                  const Convention& convention) {
+  step_ = 0;
   std::vector<Tensor> shared;
   Json given = Json::object();
   for (const auto& [name, tensor] : sources.tensors)
     given[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
   const Json reply = call({{"call", "prepare"},
-                           {"signature", ports},
+                           {"signature", signature != nullptr ? ports_json(*signature) : Json()},
+                           {"convention",
+                            {{"linked", convention.linked},
+                             {"counts", convention.counts},
+                             {"compacts", convention.compacts},
+                             {"room", convention.room}}},
+                           {"lengths", sources.lengths},
+                           {"left", sources.left},
                            {"given", given},
                            {"prompts", sources.request.prompts},
                            {"images", sources.request.images},
                            {"sounds", sources.request.sounds},
                            {"seed", sources.request.seed}});
-  take_notes(reply);
+  if (sources.lengths.empty()) take_notes(reply);
+  return take_inputs(reply);
+}
+
+PreparedInputs Reference::advance(const std::vector<onnx::Port>& signature, int count, bool cached,
+                                  const TensorMap& rows) {
+  ++step_;
+  std::vector<Tensor> shared;
+  Json located = Json::object();
+  for (const auto& [name, tensor] : rows)
+    located[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  return take_inputs(call({{"call", "advance"},
+                           {"signature", ports_json(signature)},
+                           {"count", count},
+                           {"cached", cached},
+                           {"rows", located}}));
+}
+
+PreparedInputs Reference::take_inputs(const Json& reply) {
   const std::vector<Tensor> tensors = collect(reply);
-  PreparedInputs inputs;
+  PreparedInputs inputs{
+      .states = reply.at("states"), .added = reply.at("new"), .waiting = reply.at("waiting")};
   auto next = tensors.begin();
   for (const Json& name : reply.at("names")) inputs.feeds[name] = *next++;
+  if (inputs.added > 0) inputs.sequence = *next++;
   inputs.token_masks.assign(next, tensors.end());
   return inputs;
+}
+
+std::vector<Tensor> Reference::step(Lane lane, bool with_cache,
+                                    const std::vector<OutputName>& wants) {
+  Json names = Json::array();
+  for (const auto& [module, name] : wants) names.push_back(Json::array({module, name}));
+  return collect(call({{"call", "step"},
+                       {"lane", lane == Lane::local ? "local" : "free"},
+                       {"cache", with_cache},
+                       {"wants", names}}));
+}
+
+void Reference::adopt(ValueId weight, std::optional<bool> lookup, const Tensor& tensor) {
+  const Tensor shared = arena_.share(converted(tensor, graph_.values[weight].dtype));
+  call({{"call", "adopt"},
+        {"value", weight},
+        {"lookup", lookup ? Json(*lookup) : Json()},
+        {"tensor", arena_.locate(shared)}});
 }
 
 void Reference::record(bool with_cache) {
   const Json reply = call({{"call", "record"}, {"cache", with_cache}});
   take_notes(reply);
-  graph_ = {.values = read_values(reply.at("values"))};
+  graph_ = {.values = read_values(reply.at("values")), .step = step_};
   for (const Json& entry : reply.at("operations"))
     graph_.operations.push_back(read_operation(entry));
   for (const Json& entry : reply.at("outputs")) {
     graph_.outputs.push_back(
         {entry.at("name"), entry.at("value"), entry.at("module"), entry.at("inner")});
+    if (const auto state = entry.find("state"); state != entry.end())
+      graph_.outputs.back().state = {state->at("axis"), state->at("grows"), state->at("fixed")};
   }
 }
+
+void Reference::forget_part() { call({{"call", "forget_part"}}); }
 
 void Reference::forget_outputs() { call({{"call", "forget_outputs"}}); }
 

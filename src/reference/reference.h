@@ -18,12 +18,32 @@ namespace driftline {
 struct InputSources {
   InputRequest request;
   std::vector<NamedTensor> tensors;
+  Shape lengths;      // if set: make up a row of text of each length
+  bool left = false;  // and pad on this side
+};
+
+// What a candidate's graph shows of how it generates.
+struct Convention {
+  std::vector<std::string> linked;  // inputs that an output could be fed back to
+  bool counts = false;              // see onnx::MaskUse
+  bool compacts = false;
+  int room = 0;  // if it writes its cache in place: for this many tokens past the prompt
 };
 
 struct PreparedInputs {
   TensorMap feeds;                  // by the candidate's input names
   std::vector<Tensor> token_masks;  // [rows, tokens]; zero marks padding
+  std::vector<std::string> states;  // the feeds that are a cache; given only for the prefill
+  Tensor sequence;                  // the mask of all tokens so far; empty if there are none
+  std::int64_t added = 0;           // how many of those this pass adds
+  int waiting = 0;                  // tokens of the prompt that later passes will add
 };
+
+// An output of the reference, by its module and name.
+using OutputName = std::pair<std::string, std::string>;
+
+// The local lane has adopted weights and is given the candidate's cache. The free one is untouched.
+enum class Lane : std::uint8_t { local, free };
 
 // A new value for one argument of a recorded operation.
 struct Edit {
@@ -54,11 +74,25 @@ class Reference {
   void load(const ReferenceSource& source, int threads);
 
   // Ties inputs to the candidate's `signature`; with none, makes the reference's usual inputs.
-  PreparedInputs prepare(const InputSources& sources, const std::vector<onnx::Port>* signature);
+  PreparedInputs prepare(const InputSources& sources, const std::vector<onnx::Port>* signature,
+                         const Convention& convention = {});
+
+  // Moves on to the next pass, which adds `count` tokens; with `cached` false it starts over with
+  // them appended. `rows` replace what the last pass wrote to the local lane's cache.
+  PreparedInputs advance(const std::vector<onnx::Port>& signature, int count, bool cached,
+                         const TensorMap& rows);
+
+  // Runs the present pass unrecorded. Of a cache that grows, it gives only the new rows.
+  std::vector<Tensor> step(Lane lane, bool with_cache, const std::vector<OutputName>& wants);
+
+  // Gives the local lane a rounded weight: as a table, for products, or if unset for both.
+  void adopt(ValueId weight, std::optional<bool> lookup, const Tensor& tensor);
 
   // Runs the model once. After this, graph() holds the pass, and read() gives its outputs.
   void record(bool with_cache);
   void forget_outputs();
+  // Lets the next inputs drive another part of the model than the last did.
+  void forget_part();
 
   // A weight, input, constant or recorded output.
   Tensor read(ValueId value) { return run({}, {}, {value})[0]; }
@@ -75,9 +109,14 @@ class Reference {
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
   // Weights that the checkpoint lacks, and the loader made up.
   [[nodiscard]] const std::vector<std::string>& untrained() const { return untrained_; }
+  // The module whose list of layers was cut short; empty if none was.
+  [[nodiscard]] const std::string& stack() const { return stack_; }
+  [[nodiscard]] bool is_causal() const { return causal_; }  // a decoder with no encoder
+  [[nodiscard]] int steps_taken() const { return step_; }
 
  private:
   std::vector<Tensor> collect(const Json& reply);
+  PreparedInputs take_inputs(const Json& reply);
   void take_notes(const Json& reply);
 
   Arena& arena_;
@@ -88,6 +127,9 @@ class Reference {
   std::map<std::string, double> config_;
   std::vector<std::string> notes_;
   std::vector<std::string> untrained_;
+  std::string stack_;
+  bool causal_ = false;
+  int step_ = 0;
 };
 
 }  // namespace driftline

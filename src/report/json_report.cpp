@@ -40,7 +40,28 @@ Json fault_json(const Fault& fault) {
           {"parameters", parameters},
           {"passes", fault.passes},
           {"proof", or_null(fault.proof)},
-          {"evidence", or_null(fault.evidence)}};
+          {"evidence", or_null(fault.evidence)},
+          {"input", or_null(fault.input)}};
+}
+
+Json preflight_json(const Preflight& preflight) {
+  const auto files = [](const std::vector<FileDigest>& digests) {
+    Json entries = Json::array();
+    for (const auto& [path, bytes, xxh128] : digests)
+      entries.push_back({{"path", path}, {"bytes", bytes}, {"xxh128", xxh128}});
+    return entries;
+  };
+  return {{"reference",
+           {{"files", files(preflight.reference)},
+            {"revision", or_null(preflight.revision)},
+            {"dtype", or_null(preflight.reference_dtype)}}},
+          {"candidate",
+           {{"files", files(preflight.candidate)}, {"dtype", or_null(preflight.candidate_dtype)}}},
+          {"differing", preflight.differing},
+          {"missing", preflight.missing},
+          {"unpaired", preflight.unpaired},
+          {"unused", preflight.unused},
+          {"settings", preflight.settings}};
 }
 
 }  // namespace
@@ -65,13 +86,16 @@ Json report_json(const Report& report) {
           {"coverage",
            {{"compared", report.coverage.compared},
             {"unmatched", report.coverage.unmatched},
-            {"unexercised", report.coverage.unexercised}}},
+            {"unexercised", report.coverage.unexercised},
+            {"steps", report.coverage.steps},
+            {"trials", report.coverage.trials}}},
           {"command", report.command},
           {"headline", report.headline},
           {"outputs", outputs},
           {"costs", costs},
           {"warnings", report.warnings},
-          {"notes", report.notes}};
+          {"notes", report.notes},
+          {"preflight", report.preflight ? preflight_json(*report.preflight) : Json()}};
 }
 
 Json error_json(const Error& error) {

@@ -67,6 +67,7 @@ void add_fault(Page& page, const Fault& fault, const Report& report) {
   if (fault.modules.size() > 1) {
     page.line("  also in: ", listed(std::span(fault.modules).subspan(1), 2));
   }
+  page.line("  smallest input: ", fault.input);
   if (fault.error) {
     std::string text = scientific(*fault.error);
     if (fault.floor) {

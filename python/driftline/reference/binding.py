@@ -2,92 +2,255 @@
 
 import difflib
 import inspect
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from driftline.errors import Error
-from driftline.reference import samples
+from driftline.reference import feeding, samples
 from driftline.reference.exchange import DTYPES
-from driftline.reference.loading import Model
+from driftline.reference.feeding import Progress
+from driftline.reference.loading import Model, parameters_of
 from driftline.reference.samples import Slot
 
-_CACHE = re.compile(r"past(_key_values|_key|_value|_\d|$)|use_cache_branch")
+Signature = list[dict[str, Any]]
+_ENCODED = ("encoder_hidden_states", "encoder_outputs", "encoder_output", "encoder_hidden_state")
+# What a decoder that was exported alone calls the arguments of the whole model.
+_DECODER_NAMES = {
+    "input_ids": "decoder_input_ids",
+    "attention_mask": "decoder_attention_mask",
+    "position_ids": "decoder_position_ids",
+}
+
+
+@dataclass
+class Convention:
+    """What the candidate's graph shows of how it generates."""
+
+    linked: list[str] = field(default_factory=list)  # inputs that an output could be fed back to
+    counts: bool = False  # it counts positions from the mask
+    compacts: bool = False  # it takes only each row's length from the mask
+    room: int = 0  # if it writes its cache in place: for this many tokens past the prompt
 
 
 @dataclass
 class Inputs:
     arguments: dict[str, torch.Tensor] = field(default_factory=dict)  # the reference's
-    feeds: dict[str, torch.Tensor] = field(default_factory=dict)  # the candidate's
+    feeds: dict[str, torch.Tensor] = field(default_factory=dict)  # the candidate's, for prefill
+    states: list[str] = field(default_factory=list)  # those of the feeds that are a cache
+    state_arguments: dict[str, torch.Tensor] = field(default_factory=dict)  # see cache.Arguments
+    sources: dict[str, str] = field(default_factory=dict)  # the argument that each feed copies
+    progress: Progress | None = None  # if there are tokens
+    prefix: str = ""  # of the arguments that describe the generated tokens
+    compacts: bool = False
+    waiting: list[torch.Tensor] = field(default_factory=list)  # columns of the prompt still to come
     notes: list[str] = field(default_factory=list)
 
+    def masks(self) -> list[torch.Tensor]:
+        """Each marks real tokens with ones and padding with zeros."""
+        return [
+            t for n, t in self.arguments.items() if n.endswith("attention_mask") and t.dim() == 2
+        ]
 
-def is_token_mask(name: str, tensor: torch.Tensor) -> bool:
-    """Whether this argument marks real tokens with ones and padding with zeros."""
-    return name.endswith("attention_mask") and tensor.dim() == 2
+    def advance(self, model: Model, tokens: torch.Tensor, progress: Progress, whole: bool) -> None:
+        """Moves on to a pass that adds `tokens`. With `whole`, the mask covers the past too."""
+        self.progress = progress
+        made = {
+            "input_ids": tokens,
+            "attention_mask": progress.mask if whole else progress.mask[:, progress.past :],
+            "position_ids": progress.positions(),
+            "token_type_ids": torch.zeros_like(progress.positions()),
+        }
+        if "inputs_embeds" in self.arguments:
+            made["inputs_embeds"] = getattr(model.module, "get_input_embeddings")()(tokens)  # noqa: B009
+        made = {self.prefix + name: tensor for name, tensor in made.items()}
+        made["cache_position"] = torch.arange(progress.past, progress.mask.size(1))
+        for name in made.keys() & self.arguments.keys():
+            again = progress.past == 0 and name.endswith(("input_ids", "inputs_embeds"))
+            before = [self.arguments[name]] if again else []
+            self.arguments[name] = torch.cat([*before, made[name]], 1) if before else made[name]
+
+    def step_feeds(self, signature: Signature) -> dict[str, torch.Tensor]:
+        """The candidate's inputs for the present pass, but for its cache."""
+        assert self.progress is not None
+        feeds = {}
+        for slot in _slots(signature):
+            if slot.name in self.sources:
+                tensor = self.arguments[self.sources[slot.name]]
+                _check_fit(slot.name, tensor, slot)
+                feeds[slot.name] = tensor.to(slot.dtype)
+            elif slot.name not in self.states and not feeding.is_named_as_cache(slot):
+                feeds[slot.name] = feeding.derive(slot, self.progress)
+        return feeds
 
 
-def parameters_of(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(module.forward).parameters
-    except (TypeError, ValueError):
-        return {}
-
-
-def entry_points(model: Model) -> Iterator[tuple[str, torch.nn.Module]]:
-    """The model, then its parts that are models themselves, outermost first."""
-    yield "", model.module
-    for path, part in sorted(model.module.named_modules(), key=lambda item: item[0].count(".")):
-        tower = path.endswith(("text_model", "vision_model"))
-        if path and model.config is not None and (tower or hasattr(part, "main_input_name")):
-            yield path, part
+def _slots(signature: Signature) -> list[Slot]:
+    return [Slot(s["name"], DTYPES[s["dtype"]], s["shape"]) for s in signature]
 
 
 def prepare(
     model: Model,
     given: dict[str, torch.Tensor],
-    signature: list[dict[str, Any]] | None,
-    **sources: Any,
+    signature: Signature | None,
+    convention: Convention,
+    media: samples.Media,
 ) -> Inputs:
     """`signature` lists the candidate's inputs; with none, the reference gets its usual ones."""
     names = _argument_names(model)
-    media = samples.Media(**sources)
     if not given and not media and model.examples is not None:
         given = _examples(model.examples, names)
     if signature is None:
         slots = [Slot(name, t.dtype, list(t.shape)) for name, t in given.items()]
         slots = slots or samples.usual_slots(model, names)
     else:
-        slots = [Slot(s["name"], DTYPES[s["dtype"]], s["shape"]) for s in signature]
-    caches = [slot for slot in slots if _CACHE.match(slot.name)]
+        slots = _slots(signature)
+    caches = [slot for slot in slots if _is_cache(model, slot, slots, names, given, convention)]
+    given = {name: t for name, t in given.items() if not _is_empty_cache(name, t, caches)}
     slots = [slot for slot in slots if slot not in caches]
-    given = {name: t for name, t in given.items() if not _is_empty_cache(name, t)}
-    _reject_unknown(given, names, slots)
-    bound = _bind(model, slots, names, given)
-    inputs = Inputs()
-    made = {argument: given[slot.name] for argument, slot in bound.items() if slot.name in given}
-    made |= {name: tensor for name, tensor in given.items() if name in names}
+    tokens = _token_slot(slots)
+    derived = [slot for slot in slots if caches and feeding.is_derived(slot, tokens)]
+    slots = [slot for slot in slots if slot not in derived]
+    inputs = Inputs(states=[slot.name for slot in caches], compacts=convention.compacts)
+    _reject_unknown(given, names, slots + derived)
+    bound, encodes = _bind_decoder(model, slots, names, given)
+    inputs.sources = {slot.name: argument for argument, slot in bound.items()}
+    # Tokens that are given with no encoder output are the encoder's.
+    by_slot = {} if encodes else inputs.sources
+    made = {by_slot.get(name, name): t for name, t in given.items() if name in (*by_slot, *names)}
     for argument in bound.keys() & made.keys():
         _check_fit(argument, made[argument], bound[argument])
-    inputs.notes += samples.complete(model, bound, made, media)
+    inputs.prefix = "decoder_" if "decoder_input_ids" in bound else ""
+    counts = convention.counts and "position_ids" in names
+    unfed = _unfed(model, bound, derived, bool(encodes), counts)
+    wanted = {argument: slot for argument, slot in (unfed | bound).items() if argument != encodes}
+    if not media.lengths:  # generation pads on the left, where the graph allows it
+        media.left = bool(caches) and not convention.compacts and not inputs.prefix
+    inputs.waiting = _hold_back(model, media, tokens, made) if caches else []
+    inputs.notes += samples.complete(model, wanted, made, media)
+    if encodes:
+        _encode(model, made)
     for argument, slot in bound.items():
         _check_fit(argument, made[argument], slot)
         inputs.feeds[slot.name] = made[argument].to(slot.dtype)
         if slot.dtype.is_floating_point:
             made[argument] = inputs.feeds[slot.name]  # both sides start from the rounded values
-    rows = next((len(tensor) for tensor in made.values() if tensor.dim() > 0), 1)
-    inputs.feeds |= {slot.name: _empty_cache(slot, rows) for slot in caches}
     order = sorted(made, key=lambda name: names.index(name) if name in names else len(names))
     inputs.arguments = {name: _for_reference(model, made[name]) for name in order}
+    _start(model, inputs, tokens, derived, caches, convention.room)
+    inputs.state_arguments = {
+        slot.name: _for_reference(model, inputs.feeds[slot.name])
+        for slot in caches
+        if slot.name in names and model.config is None
+    }
     return inputs
+
+
+def _token_slot(slots: list[Slot]) -> Slot | None:
+    by_name = {slot.name: slot for slot in slots}
+    named = [by_name.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds")]
+    whole = [s for s in slots if not s.dtype.is_floating_point and len(s.shape or []) == 2]
+    return next(filter(None, named), None) or next((s for s in whole if "mask" not in s.name), None)
+
+
+def _is_cache(
+    model: Model,
+    slot: Slot,
+    slots: list[Slot],
+    names: list[str],
+    given: dict[str, torch.Tensor],
+    convention: Convention,
+) -> bool:
+    if _token_slot(slots) is None or slot.name in _ENCODED:
+        return False
+    if slot.name not in names:
+        return feeding.is_named_as_cache(slot) or slot.name in convention.linked
+    unset = slot.name not in given or not given[slot.name].any()
+    plain = model.config is None and slot.name in convention.linked
+    return plain and unset and (feeding.is_named_as_cache(slot) or len(slot.shape or []) == 4)
+
+
+def _bind_decoder(
+    model: Model, slots: list[Slot], names: list[str], given: dict[str, torch.Tensor]
+) -> tuple[dict[str, Slot], str]:
+    """Binds the slots, and names the input of a decoder that needs the encoder run first."""
+    encoded = next((slot for slot in slots if slot.name in _ENCODED), None)
+    if encoded is None or not model.setting("is_encoder_decoder") or "encoder_outputs" not in names:
+        return _bind(model, slots, names, given), ""
+    aliases = {encoded.name: "encoder_outputs", "encoder_attention_mask": "attention_mask"}
+    if all(slot.name != "decoder_input_ids" for slot in slots):
+        aliases |= _DECODER_NAMES
+    renamed = {aliases.get(slot.name, slot.name): slot for slot in slots}
+    bound = _bind(model, [replace(slot, name=name) for name, slot in renamed.items()], names, given)
+    bound = {argument: renamed[slot.name] for argument, slot in bound.items()}
+    return bound, "" if encoded.name in given else "encoder_outputs"
+
+
+def _unfed(
+    model: Model, bound: dict[str, Slot], derived: list[Slot], encodes: bool, counts: bool
+) -> dict[str, Slot]:
+    """The arguments that the reference needs, and that the candidate has no copy of."""
+    prefix = "decoder_" if "decoder_input_ids" in bound else ""
+    wanted = [prefix + "attention_mask"] if any("mask" in slot.name for slot in derived) else []
+    wanted += ["position_ids"] if counts and not prefix else []
+    slots = [Slot(name, torch.long, None) for name in wanted]
+    if encodes:
+        main = samples.usual_slots(model, [getattr(model.module, "main_input_name", "input_ids")])[
+            0
+        ]
+        encoded = bound["encoder_outputs"]
+        length = [encoded.size(1) or ""] if main.name == "input_ids" else None
+        slots.append(replace(main, shape=length and [encoded.size(0) or "", *length]))
+    return {slot.name: slot for slot in slots}
+
+
+@torch.inference_mode()
+def _encode(model: Model, made: dict[str, torch.Tensor]) -> None:
+    main = getattr(model.module, "main_input_name", "input_ids")
+    mask = {"attention_mask": made["attention_mask"]} if "attention_mask" in made else {}
+    encoder = getattr(model.module, "get_encoder")()  # noqa: B009 (an untyped attribute)
+    made["encoder_outputs"] = encoder(_for_reference(model, made.pop(main)), **mask)[0]
+
+
+def _hold_back(
+    model: Model, media: samples.Media, tokens: Slot | None, made: dict[str, torch.Tensor]
+) -> list[torch.Tensor]:
+    """A graph of one token a pass gets a longer prompt over several."""
+    if tokens is None or tokens.size(1) != 1 or len(media.prompts) != 1 or made:
+        return []
+    if model.setting("is_encoder_decoder"):
+        return []
+    made["input_ids"], *rest = samples.tokenize(model, media.prompts.pop()).split(1, dim=1)
+    return rest
+
+
+def _start(
+    model: Model,
+    inputs: Inputs,
+    tokens: Slot | None,
+    derived: list[Slot],
+    caches: list[Slot],
+    room: int,
+) -> None:
+    """Adds the feeds that describe a generation with nothing behind it."""
+    ids = inputs.feeds.get(tokens.name) if tokens else None
+    if tokens is None or ids is None or ids.dim() < 2:
+        return
+    mask = inputs.arguments.get(inputs.prefix + "attention_mask")
+    if mask is None or mask.shape != ids.shape[:2]:
+        mask = torch.ones(ids.shape[:2], dtype=torch.long)
+    inputs.progress = Progress(mask.long(), ids.size(1))
+    inputs.feeds |= {slot.name: feeding.derive(slot, inputs.progress) for slot in derived}
+    batch = (tokens.shape or [""])[0]
+    for slot in caches:
+        length = ids.size(1) + room if room else 0
+        inputs.feeds[slot.name] = feeding.empty_cache(model, slot, len(ids), batch, length)
 
 
 def _argument_names(model: Model) -> list[str]:
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    parameters = [p for _, part in entry_points(model) for p in parameters_of(part).values()]
+    parameters = [p for _, part in model.entry_points() for p in parameters_of(part).values()]
     return list(dict.fromkeys(p.name for p in parameters if p.kind not in variadic))
 
 
@@ -98,13 +261,13 @@ def _examples(examples: Any, names: list[str]) -> dict[str, torch.Tensor]:
     return dict(zip(names, tensors, strict=False))
 
 
-def _is_empty_cache(name: str, tensor: torch.Tensor) -> bool:
-    if not _CACHE.match(name):
+def _is_empty_cache(name: str, tensor: torch.Tensor, caches: list[Slot]) -> bool:
+    if name != "use_cache_branch" and all(slot.name != name for slot in caches):
         return False
-    if tensor.numel() > 0 and (tensor.dim() > 1 or tensor.any()):
+    if tensor.any():
         raise Error(
-            f"input `{name}` asks for a decode step, and only prefill is checked",
-            help="leave the cache out of the inputs; empty ones are made",
+            f"input `{name}` starts in the middle of a generation",
+            help="give the whole prompt and no cache; --decode N then checks N steps",
         )
     return True
 
@@ -167,20 +330,6 @@ def _check_fit(argument: str, tensor: torch.Tensor, slot: Slot) -> None:
             note=f"the candidate takes {slot.describe_shape()}; found {list(tensor.shape)}",
             help="give it that shape, or export the model with dynamic axes",
         )
-
-
-def _empty_cache(slot: Slot, rows: int) -> torch.Tensor:
-    if slot.dtype == torch.bool:
-        return torch.zeros([1] * len(slot.shape or []), dtype=torch.bool)
-    shape = [size if isinstance(size, int) else 0 for size in slot.shape or []]
-    if shape.count(0) > 1:
-        shape[shape.index(0)] = rows
-    if 0 not in shape:
-        raise Error(
-            f"the candidate's cache `{slot.name}` has a fixed length, and only prefill is checked",
-            help="export the model with a dynamic cache length, or with no cache",
-        )
-    return torch.zeros(shape, dtype=slot.dtype)
 
 
 def _for_reference(model: Model, tensor: torch.Tensor) -> torch.Tensor:

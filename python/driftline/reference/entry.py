@@ -9,32 +9,108 @@ from typing import Any
 import torch
 
 from driftline.errors import Error, summarize
-from driftline.reference.binding import Inputs, entry_points, parameters_of
+from driftline.reference import cache
 from driftline.reference.graph import Graph
-from driftline.reference.loading import Model
+from driftline.reference.loading import Model, parameters_of
 from driftline.reference.recorder import Recorder
 
-Outputs = list[dict[str, Any]]
+Tensors = dict[str, torch.Tensor]
 
 
-def record(model: Model, inputs: Inputs, cache: bool) -> tuple[Graph, Outputs, str]:
-    """Returns the graph, its outputs, and a note if only a part of the model ran.
+@dataclasses.dataclass
+class Recording:
+    graph: Graph
+    part: torch.nn.Module
+    outputs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    cache: Any = None
+    logits: torch.Tensor | None = None
+    note: str = ""  # says so if only a part of the model ran
+
+
+@dataclasses.dataclass
+class Call:
+    part: torch.nn.Module
+    arguments: Tensors
+    cached: bool
+    past: Any  # which the call may write to
+
+    def run(self, weights: Tensors | None = None) -> tuple[Tensors, Any]:
+        """Returns the outputs by name, and the new cache. `weights` stand in for the model's."""
+        positional, named = self._spread()
+        if weights:
+            result = torch.func.functional_call(
+                self.part, weights, tuple(positional), named, tie_weights=False
+            )
+        else:
+            result = self.part(*positional, **named)
+        result, present = self._split(result)
+        outputs = {name or "output": tensor for name, tensor in _flatten(result, "")}
+        if isinstance(self.past, cache.Arguments):
+            last = [outputs.pop(name) for name in list(outputs)[-len(self.past) :]]
+            present = cache.Arguments(zip(self.past, last, strict=True), self.past.axes)
+        return outputs, present
+
+    def _spread(self) -> tuple[list[torch.Tensor], dict[str, Any]]:
+        known = parameters_of(self.part)
+        named: dict[str, Any] = dict(self.arguments)
+        if isinstance(self.past, cache.Arguments):
+            named |= self.past
+        kinds = {parameter.kind for parameter in known.values()}
+        by_position = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}
+        if not known or (kinds & by_position and inspect.Parameter.VAR_KEYWORD not in kinds):
+            return list(named.values()), {}
+        config = getattr(self.part, "config", None)
+        if config is not None and "encoder_outputs" in named:
+            named["encoder_outputs"] = (named["encoder_outputs"],)
+        if "use_cache" in known and (config is not None or self.cached):
+            named["use_cache"] = self.cached
+        argument = next((name for name in cache.ARGUMENTS if name in known), None)
+        if argument and self.cached and argument not in named:
+            past = cache.unbounded(config) if self.past is None and config else self.past
+            if past is not None and not isinstance(past, cache.Arguments):
+                named[argument] = past
+        return [], named
+
+    def _split(self, result: Any) -> tuple[Any, Any]:
+        """The result without its cache, and the cache."""
+        if isinstance(result, Mapping):
+            name = next((name for name in cache.ARGUMENTS if name in result), None)
+            rest = {key: item for key, item in result.items() if key != name}
+            return rest, cache.writable(result[name]) if name else None
+        takes_cache = any(name in parameters_of(self.part) for name in cache.ARGUMENTS)
+        if takes_cache and isinstance(result, tuple) and not isinstance(self.past, cache.Arguments):
+            for at, item in enumerate(result):
+                if not isinstance(item, torch.Tensor) and cache.states_of(cache.writable(item)):
+                    return result[:at] + result[at + 1 :], cache.writable(item)
+        return result, None
+
+
+def logits_in(outputs: Tensors) -> torch.Tensor | None:
+    """The scores of the next token, as [rows, tokens, vocabulary]. Unnamed ones come first."""
+    found = next((outputs[name] for name in ("logits", "output", "0") if name in outputs), None)
+    return found if found is not None and found.dim() == 3 else None
+
+
+def record(
+    model: Model, part: torch.nn.Module | None, arguments: Tensors, cached: bool, past: Any
+) -> Recording:
+    """Records `part`, or if that is None, the first part that takes the arguments.
 
     A port is often one part of a model, such as Whisper's encoder. The whole model refuses
     that part's inputs, so the first part that takes them is the reference.
     """
     failures = []
-    for path, part in entry_points(model):
-        whole = part is model.module
-        if not whole and not set(inputs.arguments) <= set(parameters_of(part)):
+    for path, tried in model.entry_points() if part is None else [("", part)]:
+        if path and not set(arguments) <= set(parameters_of(tried)):
             continue
         try:
-            graph, outputs = _record(model.module, part, inputs, cache)
+            recording = _record(model.module, Call(tried, arguments, cached, cache.fork(past)))
         except Exception as error:
             failures.append(error)
             continue
-        return graph, outputs, "" if whole else f"the inputs drive {path}; the rest was not run"
-    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in inputs.arguments.items())
+        recording.note = f"the inputs drive {path}; the rest was not run" if path else ""
+        return recording
+    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in arguments.items())
     raise Error(
         "the reference cannot run on these inputs",
         where=shapes,
@@ -43,22 +119,21 @@ def record(model: Model, inputs: Inputs, cache: bool) -> tuple[Graph, Outputs, s
     )
 
 
-def _record(
-    root: torch.nn.Module, part: torch.nn.Module, inputs: Inputs, cache: bool
-) -> tuple[Graph, Outputs]:
+def _record(root: torch.nn.Module, call: Call) -> Recording:
     graph = Graph(root)
     recorder = Recorder(graph)
-    outputs: Outputs = []
+    recording = Recording(graph, call.part)
 
-    def keep(name: str, tensor: torch.Tensor, module: str, inner: bool) -> None:
+    def keep(name: str, tensor: torch.Tensor, module: str, inner: bool, **more: Any) -> None:
         value = recorder.value_of(tensor)
         with torch.utils._python_dispatch._disable_current_modes():
-            graph.outputs.setdefault(value, tensor.clone() if inner else tensor)
-        outputs.append({"name": name, "value": value, "module": module, "inner": inner})
+            graph.outputs.setdefault(value, tensor.clone() if inner and module else tensor)
+        described = {"name": name, "value": value, "module": module, "inner": inner}
+        recording.outputs.append(described | more)
 
     def leave(module: torch.nn.Module, _: Any, result: Any) -> None:
         path = recorder.modules.pop()
-        if module is part:
+        if module is call.part:
             return
         # A port may stop at an inner model's output, such as the hidden state before the head.
         if isinstance(result, Mapping):
@@ -76,27 +151,30 @@ def _record(
                 enter = lambda *_, path=path: recorder.modules.append(path)  # noqa: E731
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        arguments = {name: tensor.clone() for name, tensor in inputs.arguments.items()}
-        for name, tensor in arguments.items():
+        call.arguments = {name: tensor.clone() for name, tensor in call.arguments.items()}
+        past = {}
+        for state in cache.states_of(call.past):
+            past[f"past.{state.name}"] = state.holder[state.key] = state.tensor.clone()
+        for name, tensor in (call.arguments | past).items():
             recorder.define(tensor, graph.store(tensor, "input", name))
-        positional, named = _call_arguments(part, arguments, cache)
         with recorder:
-            result = part(*positional, **named)
-        for name, tensor in _flatten(result, ""):
-            keep(name or "output", tensor, "", inner=False)
-    return graph, outputs
+            outputs, recording.cache = call.run()
+            last = last_logits(outputs)
+        for name, tensor in outputs.items():
+            keep(name, tensor, "", inner=False)
+        for name, tensor in last.items():
+            keep(name, tensor, "", inner=True)
+        for state in cache.states_of(recording.cache):
+            kind = {"axis": state.axis, "grows": state.grows, "fixed": state.fixed}
+            keep(f"present.{state.name}", state.tensor, "", inner=False, state=kind)
+        recording.logits = logits_in(outputs)
+    return recording
 
 
-def _call_arguments(
-    part: torch.nn.Module, arguments: dict[str, torch.Tensor], cache: bool
-) -> tuple[list[torch.Tensor], dict[str, Any]]:
-    known = parameters_of(part)
-    kinds = {parameter.kind for parameter in known.values()}
-    by_position = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}
-    if not known or (kinds & by_position and inspect.Parameter.VAR_KEYWORD not in kinds):
-        return list(arguments.values()), {}
-    from_hub = hasattr(part, "config") and "use_cache" in known
-    return [], {**arguments, **({"use_cache": cache} if from_hub else {})}
+def last_logits(outputs: Tensors) -> Tensors:
+    """A port for generation may apply its head to the last token alone."""
+    logits = outputs.get("logits")
+    return {"last logits": logits[:, -1:]} if logits is not None and logits.dim() == 3 else {}
 
 
 def _flatten(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -109,15 +187,7 @@ def _flatten(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         items = zip(getattr(result, "_fields", range(len(result))), result, strict=True)
     elif dataclasses.is_dataclass(result):
         items = vars(result).items()
-    elif hasattr(result, "self_attention_cache"):
-        items = [
-            ("decoder", result.self_attention_cache),
-            ("encoder", result.cross_attention_cache),
-        ]
     elif hasattr(result, "layers"):
-        items = enumerate(result.layers)
-    elif hasattr(result, "keys") and hasattr(result, "values"):
-        items = [("key", result.keys), ("value", result.values)]
+        items = ((state.name, state.tensor) for state in cache.states_of(result))
     for key, item in items:
-        part = "present" if key == "past_key_values" else str(key)
-        yield from _flatten(item, f"{name}.{part}" if name else part)
+        yield from _flatten(item, f"{name}.{key}" if name else str(key))

@@ -2,10 +2,11 @@
 
 import copy
 import importlib.util
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from driftline.errors import Error, require, summarize
+from driftline.reference import few_layers
 
 _FORMS = "a reference is a Hugging Face id or folder, or file.py:function"
 
@@ -25,6 +27,9 @@ class Model:
     options: dict[str, Any] = field(default_factory=dict)  # for from_pretrained
     examples: Any = None  # inputs that the user's function returned beside the module
     untrained: list[str] = field(default_factory=list)  # weights that the checkpoint lacks
+    unused: list[str] = field(default_factory=list)  # the checkpoint's, that the model lacks
+    tokenizer: Any = None  # once it has been asked for
+    stack: str = ""  # the list of layers that was cut short, if one was
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -35,6 +40,19 @@ class Model:
         """The config's numeric values by dotted name, for tying a cause to a setting."""
         return dict(_numbers(self.config.to_dict())) if hasattr(self.config, "to_dict") else {}
 
+    def is_causal(self) -> bool:
+        """Whether it is a decoder alone, which generation pads on the left."""
+        generates = callable(getattr(self.module, "generate", None))
+        return generates and not self.setting("is_encoder_decoder")
+
+    def entry_points(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        """The model, then its parts that are models themselves, outermost first."""
+        yield "", self.module
+        for path, part in sorted(self.module.named_modules(), key=lambda item: item[0].count(".")):
+            tower = path.endswith(("text_model", "vision_model"))
+            if path and self.config is not None and (tower or hasattr(part, "main_input_name")):
+                yield path, part
+
     def setting(self, name: str, default: Any = None) -> Any:
         """A config value, looked for in the configs of the model's parts too."""
         parts = ("text_config", "vision_config", "audio_config", "encoder", "decoder")
@@ -44,8 +62,20 @@ class Model:
         return default
 
 
+def parameters_of(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(module.forward).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
 def load(
-    restore: ExitStack, module: Any, reference: str, revision: str, trust_remote_code: bool
+    restore: ExitStack,
+    module: Any,
+    reference: str,
+    revision: str,
+    trust_remote_code: bool,
+    layers: int = 0,
 ) -> Model:
     """Loads `reference`, or adopts `module`. `restore` undoes what we change outside the copy."""
     restore.callback(
@@ -57,7 +87,9 @@ def load(
     elif re.search(r"\.py(:\w*)?$", reference):
         model = _from_file(reference)
     else:
-        model = _from_hub(reference, revision, trust_remote_code)
+        model = _from_hub(reference, revision, trust_remote_code, layers)
+    if layers:
+        model.stack = few_layers.cut_module(restore, model.module, layers)
     tensors = [*model.module.parameters(), *model.module.buffers()]
     if any(not t.is_cpu or (t.is_floating_point() and t.element_size() < 4) for t in tensors):
         own = model.module if module is None else copy.deepcopy(model.module)
@@ -113,7 +145,7 @@ def _from_file(reference: str) -> Model:
     return Model(_checked(module, reference), examples=examples)
 
 
-def _from_hub(reference: str, revision: str, trust_remote_code: bool) -> Model:
+def _from_hub(reference: str, revision: str, trust_remote_code: bool, layers: int) -> Model:
     if os.path.isfile(reference):
         raise Error("this file cannot be a reference", where=reference, help=_FORMS)
     if os.path.isdir(reference):
@@ -129,6 +161,8 @@ def _from_hub(reference: str, revision: str, trust_remote_code: bool) -> Model:
     dtype = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
     try:
         config = transformers.AutoConfig.from_pretrained(reference, **options)
+        if layers:
+            few_layers.cut_config(config, layers)
         module, report = _model_class(transformers, config, trust_remote_code).from_pretrained(
             reference,
             config=config,
@@ -150,7 +184,8 @@ def _from_hub(reference: str, revision: str, trust_remote_code: bool) -> Model:
             note=summarize(error),
             help=f"check the name and the connection; {_FORMS}",
         ) from error
-    return Model(module, reference, options, untrained=sorted(report["missing_keys"]))
+    unused = [] if layers else sorted(report["unexpected_keys"])
+    return Model(module, reference, options, None, sorted(report["missing_keys"]), unused)
 
 
 def _model_class(transformers: Any, config: Any, trust_remote_code: bool) -> Any:

@@ -42,7 +42,9 @@ def _preprocessor(model: Model, kind: str, flag: str, needed: bool) -> Any:
 
 
 def tokenizer(model: Model, needed: bool) -> Any:
-    found = _preprocessor(model, "AutoTokenizer", "--prompt", needed)
+    if model.tokenizer is None:
+        model.tokenizer = _preprocessor(model, "AutoTokenizer", "--prompt", needed)
+    found = model.tokenizer
     # With no tokenizer files, transformers may still build one that knows only special tokens.
     if found is not None and not 32 < len(found) <= model.setting("vocab_size", math.inf):
         return _preprocessor(Model(model.module), "", "--prompt", needed)

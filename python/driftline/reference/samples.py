@@ -1,7 +1,7 @@
 """Makes inputs: from the user's prompts, images and sounds, or realistic ones from a seed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ class Media:
     images: list[str]
     sounds: list[str]
     seed: int
+    lengths: list[int] = field(default_factory=list)  # of the rows of text; by default our own
+    left: bool = False  # the side that is padded
 
     def __bool__(self) -> bool:
         return bool(self.prompts or self.images or self.sounds)
@@ -72,7 +74,11 @@ def complete(
     user_gave = bool(made)
     missing = [name for name in slots if name not in made]
     rows = next((len(t) for t in made.values() if t.dim()), 0)
-    rows = rows or max(len(sources.prompts), len(sources.images), len(sources.sounds))
+    rows = (
+        rows
+        or len(sources.lengths)
+        or max(len(sources.prompts), len(sources.images), len(sources.sounds))
+    )
     rows = rows or next((slots[name].size(0) for name in missing), None) or _ROWS
     unused = {"--prompt": sources.prompts, "--image": sources.images, "--audio": sources.sounds}
     invented = []
@@ -91,7 +97,9 @@ def complete(
         if name == "decoder_input_ids":
             made[name] = _token_ids(model, (rows, slot.size(1) or _DECODER_TOKENS), generator)
         elif flag == "--prompt":
-            made[name], mask = _text(model, slot, own, rows, "attention_mask" in slots, generator)
+            made[name], mask = _text(
+                model, slot, sources, rows, "attention_mask" in slots, generator
+            )
             if "attention_mask" in missing:
                 made["attention_mask"] = mask
         elif flag == "--image":
@@ -147,12 +155,13 @@ def _token_ids(model: Model, shape: tuple[int, ...], generator: torch.Generator)
 def _text(
     model: Model,
     slot: Slot,
-    prompts: list[str],
+    sources: Media,
     rows: int,
     masked: bool,
     generator: torch.Generator,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Token ids and their mask. Made-up rows after the first are padded where there is a mask."""
+    prompts = [] if sources.lengths else sources.prompts
     limit = model.setting("max_position_embeddings", -1)
     length = slot.size(1) or (min(_TOKENS, limit - 2) if limit > 2 else _TOKENS)
     lengths = [
@@ -160,6 +169,8 @@ def _text(
     ]
     if rows == 1 and masked and not prompts:
         lengths = [math.ceil(length * 7 / 8)]
+    if sources.lengths:
+        lengths, length = sources.lengths, (masked and slot.size(1)) or max(sources.lengths)
     tokenizer = media.tokenizer(model, needed=bool(prompts))
     if prompts:
         sequences = [tokenizer(prompt)["input_ids"] for prompt in prompts]
@@ -172,15 +183,23 @@ def _text(
             )
     elif tokenizer is not None:
         sequences = [
-            tokenizer(media.prose(row, n), truncation=True, max_length=n)["input_ids"]
+            tokenizer(media.prose(row, n), truncation=True, max_length=n)["input_ids"][:n]
             for row, n in enumerate(lengths)
         ]
     else:
         sequences = [_token_ids(model, (n,), generator).tolist() for n in lengths]
     pad = max(model.setting("pad_token_id", 0), 0)
-    ids = [[*row, *[pad] * (length - len(row))] for row in sequences]
-    mask = [[int(i < len(row)) for i in range(length)] for row in sequences]
-    return torch.tensor(ids), torch.tensor(mask)
+
+    def padded(row: list[int], fill: int) -> list[int]:
+        gap = [fill] * (length - len(row))
+        return gap + row if sources.left and masked else row + gap
+
+    ids = [padded(row, pad) for row in sequences]
+    return torch.tensor(ids), torch.tensor([padded([1] * len(row), 0) for row in sequences])
+
+
+def tokenize(model: Model, prompt: str) -> torch.Tensor:
+    return torch.tensor([media.tokenizer(model, needed=True)(prompt)["input_ids"]])
 
 
 def _image_shape(model: Model, slot: Slot) -> list[int]:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from driftline.reference import binding, entry, loading, replay
+from driftline.reference import binding, loading, preflight, replay
 from driftline.reference.exchange import Exchange
+from driftline.reference.generation import Generation, rounded_weights
 from driftline.reference.graph import Graph
+from driftline.reference.samples import Media
 
 Message = dict[str, Any]
 
@@ -25,7 +27,8 @@ class Session:
             self.close()
             raise
         self._graph = Graph(self._model.module)
-        self._inputs = binding.Inputs()
+        self._generation = Generation(self._model, binding.Inputs())
+        self._rounded: dict[str, torch.Tensor] = {}
 
     def close(self) -> None:
         """Undoes our changes to PyTorch's settings and to a module of the caller's."""
@@ -37,29 +40,73 @@ class Session:
             "config": self._model.numbers(),
             "notes": self._model.notes,
             "untrained": self._model.untrained,
+            "causal": self._model.is_causal(),
+            "stack": self._model.stack,
         }
 
-    def prepare(self, given: dict[str, Any], **request: Any) -> Message:
+    def forget_part(self) -> Message:
+        """Lets the next inputs drive another part of the model."""
+        self._generation.part, self._rounded = None, {}
+        return {}
+
+    def identify(self) -> Message:
+        return preflight.identify(self._model)
+
+    def compare_files(self, **request: Any) -> Message:
+        return preflight.compare(self._model, **request)
+
+    def prepare(
+        self, given: Message, signature: Any, convention: Message, **sources: Any
+    ) -> Message:
         """Makes the reference's arguments, and offers the candidate's feeds and padding masks."""
-        tensors = {name: self._exchange.view(item).clone() for name, item in given.items()}
-        self._inputs = binding.prepare(self._model, tensors, **request)
-        masks = [t for name, t in self._inputs.arguments.items() if binding.is_token_mask(name, t)]
+        tensors = {name: tensor.clone() for name, tensor in self._views(given).items()}
+        inputs = binding.prepare(
+            self._model, tensors, signature, binding.Convention(**convention), Media(**sources)
+        )
+        self._generation = Generation(self._model, inputs, self._generation.part)
+        return self._offer_inputs(inputs.feeds) | {"notes": inputs.notes}
+
+    def advance(self, signature: Any, count: int, cached: bool, rows: Message) -> Message:
+        self._generation.advance(count, cached, self._views(rows))
+        return self._offer_inputs(self._generation.inputs.step_feeds(signature))
+
+    def _offer_inputs(self, feeds: dict[str, torch.Tensor]) -> Message:
+        inputs = self._generation.inputs
+        progress = [inputs.progress.mask] if inputs.progress else []
         return {
-            "names": list(self._inputs.feeds),
-            "tensors": self._exchange.offer([*self._inputs.feeds.values(), *masks]),
-            "notes": self._inputs.notes,
+            "names": list(feeds),
+            "states": inputs.states,
+            "new": inputs.progress.new if inputs.progress else 0,
+            "waiting": len(inputs.waiting),
+            "tensors": self._exchange.offer([*feeds.values(), *progress, *inputs.masks()]),
+            "notes": [],
         }
+
+    def _views(self, located: Message) -> dict[str, torch.Tensor]:
+        return {name: self._exchange.view(item) for name, item in located.items()}
 
     def record(self, cache: bool) -> Message:
-        self._graph, outputs, note = entry.record(self._model, self._inputs, cache)
+        recording = self._generation.record(cache)
+        self._graph = recording.graph
         return {
             "values": self._graph.values,
             "operations": [operation.describe() for operation in self._graph.operations],
-            "outputs": outputs,
-            "notes": [note] if note else [],
+            "outputs": recording.outputs,
+            "notes": [recording.note] if recording.note else [],
         }
 
-    def forget_outputs(self) -> Message:
+    def step(self, lane: str, cache: bool, wants: list[list[str]]) -> Message:
+        tensors = self._generation.run(lane, cache, wants, self._rounded)
+        return {"tensors": self._exchange.offer(tensors)}
+
+    def adopt(self, value: int, lookup: bool | None, tensor: Message) -> Message:
+        """Gives the local lane the candidate's rounded version of a weight."""
+        part = self._generation.part or self._model.module
+        names = rounded_weights(part, self._graph, value, lookup)
+        self._rounded |= dict.fromkeys(names, self._exchange.view(tensor).clone())
+        return {}
+
+def forget_outputs(self) -> Message:
         self._graph.outputs.clear()
         return {}
 

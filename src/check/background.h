@@ -1,0 +1,31 @@
+// Work on another thread that is stopped if this one fails, so that the error is not kept waiting.
+#pragma once
+#include <functional>
+#include <future>
+#include <utility>
+
+namespace driftline {
+
+class Background {
+ public:
+  explicit Background(std::function<void()> interrupt) : interrupt_(std::move(interrupt)) {}
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  Background(Background&&) = delete;
+  Background& operator=(Background&&) = delete;
+  ~Background() {
+    if (running()) interrupt_();
+  }
+
+  void start(std::function<void()> work) {
+    work_ = std::async(std::launch::async, std::move(work));
+  }
+  [[nodiscard]] bool running() const { return work_.valid(); }
+  void finish() { work_.get(); }  // throws what the work threw
+
+ private:
+  std::function<void()> interrupt_;
+  std::future<void> work_;
+};
+
+}  // namespace driftline

@@ -1,0 +1,44 @@
+// Judges one pass of an ONNX graph. The reference is replayed against the graph's structure, and
+// the real run is probed: beside the replay for a low-precision graph, and for fp32 only if its
+// outputs differ.
+#pragma once
+#include "check/candidate.h"
+#include "check/subject.h"
+
+namespace driftline {
+
+// A graph, and its last run.
+struct OnnxRun {
+  std::filesystem::path file;
+  onnx::Model source;
+  TensorMap feeds;
+  RealRun real;
+  OpenedGraph opened;
+
+  // Set by judge_onnx_pass, for the passes that follow.
+  bool judged = false;
+  std::optional<onnx::Model> exact;  // its structure, if it rounds
+  TensorMap exact_outputs;
+
+  // Runs it on `feeds`, in the session that `engine` has open.
+  [[nodiscard]] TensorMap run_in(Ort& engine) const;
+};
+
+struct OnnxTools {
+  Reference& reference;
+  Arena& arena;
+  Ort& prober;    // runs the optimised graph, and bisects
+  Ort& replayer;  // runs the exact graph for the replay
+  std::filesystem::path scratch;
+  std::filesystem::path reproducer;  // cleared once one has been written
+};
+
+Judged judge_onnx_pass(OnnxRun& run, const PassToJudge& pass, OnnxTools& tools);
+
+// A fault, if fresh sessions agree with each other and not with the run's own outputs.
+std::optional<Fault> compare_with_fresh_session(const OnnxRun& run, Ort& engine);
+
+// Sets the headline and returns true if the graph holds none of the reference's matrices.
+bool report_if_another_model(const onnx::Model& source, Reference& reference, Report& report);
+
+}  // namespace driftline

@@ -1,0 +1,14 @@
+// Tries a text model on many small inputs, smallest first, and stops at the first that fails.
+#pragma once
+#include "check/passes.h"
+
+namespace driftline {
+
+inline constexpr int kSweepSteps = 12;  // the most that a sweep decodes after one prompt
+
+// Adds to passes.found(). If that already has faults, this finds the smallest input that shows
+// them. `sources` made `first`, the inputs of the first pass.
+void sweep(Passes& passes, Reference& reference, Subject& subject, const InputSources& sources,
+           const PreparedInputs& first);
+
+}  // namespace driftline
