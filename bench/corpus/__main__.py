@@ -12,7 +12,9 @@ def main() -> int:
     scorer = commands.add_parser("score", help="run driftline on each port and print its rates")
     for command in (builder, scorer):
         command.add_argument("folder", type=Path, metavar="DIR")
-        command.add_argument("--split", choices=("development", "held-out", "all"), default="all")
+        command.add_argument(
+            "--split", choices=("development", "held-out", "generation", "all"), default="all"
+        )
         command.add_argument(
             "--only", default="*", metavar="GLOB", help="matched against ARCHITECTURE/CASE"
         )

@@ -15,7 +15,7 @@ import onnx
 import torch
 import transformers
 
-from . import development, held_out, outputs
+from . import development, generation, held_out, outputs
 from .architecture import Architecture
 from .graph import NotApplicableError
 from .plan import Cases, Planner
@@ -51,6 +51,8 @@ def build(folder: Path, split: str, quick: bool, only: str) -> None:
         if counts:
             tally = " ".join(f"{counts[outcome]:3} {outcome}" for outcome in _OUTCOMES)
             print(f"{architecture.name:20} {tally} {time.monotonic() - start:5.0f} s", flush=True)
+    if not quick and split in ("all", "generation"):
+        generation.build(folder, only)
 
 
 def _architectures(split: str, quick: bool) -> list[tuple[int, Architecture]]:

@@ -10,7 +10,7 @@ Record = dict[str, Any]
 class Grade:
     # The report's verdict (pass, fail or inconclusive), or `error` if there is no report.
     verdict: str
-    # Each planted fault is named with exactly its modules, and no other module is blamed.
+    # Each planted fault is named with exactly its modules and step, and nothing else is blamed.
     right_module: bool = False
     # Each planted fault is reported at one of its modules, with its cause and no other.
     right_cause: bool = False
@@ -34,7 +34,8 @@ def grade(case: Record, report: Record) -> Grade:
         {entry["cause"] for entry in reported if _overlaps(entry, fault)} == {fault["cause"]}
         for fault in planted
     )
-    return Grade("fail", blamed in answers, right_cause, wrongly_proven)
+    steps = {entry["step"] for entry in reported} == {fault.get("step", 0) for fault in planted}
+    return Grade("fail", blamed in answers and steps, right_cause, wrongly_proven)
 
 
 def _overlaps(entry: Record, fault: Record) -> bool:

@@ -53,9 +53,10 @@ def _check(name: str, label: Path, case: Record) -> Result:
 
     reference = case["hub_id"] or str(label.parent / "reference")
     port, inputs = label.with_suffix(".onnx"), label.parent / "inputs.npz"
+    given = inputs if inputs.exists() else None
     start = time.monotonic()
     try:
-        report = driftline.check(reference, str(port), str(inputs), threads=1).data
+        report = driftline.check(reference, port, given, threads=1, decode=case.get("decode")).data
     except Exception as error:
         # A bug in the checker costs it this case, just as `driftline.Error` does.
         report = {"verdict": "error", "error": f"{type(error).__name__}: {error}"}
@@ -78,6 +79,7 @@ def _miss_line(result: Result) -> str:
     expected = [f"{f['cause']} at {places(f['modules'][0])}" for f in result.case["faults"]]
     reported = [
         f"{f['cause']}{' (proven)' if f.get('proven') else ''} at {places(f['modules'])}"
+        + (f", step {f['step']}" if f["step"] else "")
         for f in result.report.get("faults", [])
     ]
     if len(reported) > 3:
@@ -132,7 +134,8 @@ def _print_split(name: str, summary: Record) -> None:
         cells = (_cell(counts, row) for counts in columns.values())
         line = "".join(f"{cell:>{w}}" for cell, w in zip(cells, widths, strict=True))
         print(f"{row.replace('_', ' '):21}{line}")
-    print(f"\n{'fixed gate':21}{'false alarms':>14}{'detected':>14}")
+    if summary["gates"]:
+        print(f"\n{'fixed gate':21}{'false alarms':>14}{'detected':>14}")
     for gate, counts in summary["gates"].items():
         cells = (_cell(total | counts, row) for row in ("false_alarms", "detected"))
         print(f"{gate:21}" + "".join(f"{cell:>14}" for cell in cells))

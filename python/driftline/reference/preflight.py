@@ -35,7 +35,7 @@ def compare(model: Model, folder: str, prompts: list[str]) -> Message:
 
     Also gives the reference's side alone, for a candidate that keeps all this in one file.
     """
-        own_folder = _folder_of(model)
+    own_folder = _folder_of(model)
     beside = bool(folder) and own_folder is not None and not os.path.samefile(folder, own_folder)
     wanted = not folder or (beside and Path(folder, "tokenizer.json").is_file())
     ours = media.tokenizer(model, needed=False) if wanted else None

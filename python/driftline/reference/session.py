@@ -106,7 +106,7 @@ class Session:
         self._rounded |= dict.fromkeys(names, self._exchange.view(tensor).clone())
         return {}
 
-def forget_outputs(self) -> Message:
+    def forget_outputs(self) -> Message:
         self._graph.outputs.clear()
         return {}
 
