@@ -42,7 +42,7 @@ if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
   target_precompile_headers(driftline REUSE_FROM driftline_core)
 endif()
 # Parsing arguments takes no time to run, and three times as long to compile when optimised.
-set_source_files_properties(src/cli/main.cpp PROPERTIES
+set_source_files_properties(src/cli/main.cpp src/support/toml.cpp PROPERTIES
   COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 # Only these files may use the wider instructions; src/tensor/drift_kernel.cpp asks the processor.

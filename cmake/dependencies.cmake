@@ -32,6 +32,10 @@ macro(driftline_find_dependencies)
   if(NOT XXHASH_INCLUDE_DIR)
     list(APPEND missing "xxhash>=0.8,<0.9")
   endif()
+  find_path(TOML_INCLUDE_DIR toml++/toml.h)
+  if(NOT TOML_INCLUDE_DIR)
+    list(APPEND missing "tomlplusplus>=3.3,<4")
+  endif()
   find_package(ZLIB QUIET)
   if(NOT ZLIB_FOUND)
     list(APPEND missing "zlib>=1.2,<2")
@@ -72,6 +76,6 @@ add_library(driftline_dependencies INTERFACE)
 target_include_directories(driftline_dependencies SYSTEM INTERFACE
   $<TARGET_PROPERTY:CLI11::CLI11,INTERFACE_INCLUDE_DIRECTORIES>
   $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>
-  ${XXHASH_INCLUDE_DIR} ${ONNXRUNTIME_INCLUDE_DIR})
+  ${XXHASH_INCLUDE_DIR} ${TOML_INCLUDE_DIR} ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(driftline_dependencies INTERFACE
   nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,13 +2,12 @@
 #include <limits>
 #include <memory>
 
+#include "cli/gate_options.h"
 #include "cli/model_options.h"
 #include "driftline/error.h"
 
 namespace driftline {
 namespace {
-
-constexpr double kUnset = -std::numeric_limits<double>::max();
 
 constexpr int kNoCount = std::numeric_limits<int>::min();
 constexpr int kMostSteps = 1'000'000;
@@ -19,18 +18,8 @@ struct Arguments {
   std::string reproducer;
   int decode = kNoCount;
   int layers = kNoCount;
-  double max_kl = kUnset;
-  double max_error = kUnset;
-  double min_top1 = kUnset;
+  GateOptions gate;
 };
-
-std::optional<double> limit(const std::string& flag, double value, double most) {
-  if (value == kUnset) return std::nullopt;
-  if (!(value >= 0 && value <= most))
-    throw Error(flag + " is out of range")
-        .help(most == 1 ? "give a share from 0 to 1" : "give a number from 0 up");
-  return value;
-}
 
 int count(const std::string& flag, int value, int least) {
   if (value < least || value > kMostSteps)
@@ -62,17 +51,12 @@ Command check_command() {
         "Cut both sides to their first N layers, final norm and head"},
        {"--sweep", &request.sweep, "",
         "Also try many lengths and paddings, and report the smallest input that fails"},
-       {"--max-kl", &arguments->max_kl, "X",
-        "Fail a faithful port whose mean KL per token, in nats, is higher"},
-       {"--max-error", &arguments->max_error, "X",
-        "Fail a faithful port whose output error (relative L2) is higher"},
-       {"--min-top1", &arguments->min_top1, "X",
-        "Fail a faithful port whose top-1 agreement, from 0 to 1, is lower"},
        {"--reproducer", &arguments->reproducer, "DIR",
         "Write the first fault's subgraph, its test data and a script there"}});
+  arguments->gate.add_to(command.options);
   command.inputs = [arguments] {
-    return files_read({arguments->request.reference.name, arguments->candidate},
-                      arguments->request.inputs);
+    return arguments->gate.with_files(files_read(
+        {arguments->request.reference.name, arguments->candidate}, arguments->request.inputs));
   };
   command.run = [arguments](const CommonOptions& common) {
     CheckRequest full = arguments->request;
@@ -81,10 +65,8 @@ Command check_command() {
     if (arguments->decode != kNoCount) full.decode = count("--decode", arguments->decode, 0);
     if (arguments->layers != kNoCount)
       full.reference.layers = count("--layers", arguments->layers, 1);
-    constexpr double kAny = std::numeric_limits<double>::max();
-    full.gate = {limit("--max-kl", arguments->max_kl, kAny),
-                 limit("--max-error", arguments->max_error, kAny),
-                 limit("--min-top1", arguments->min_top1, 1)};
+    const Contract contract = arguments->gate.contract(full.inputs);
+    full.gate = contract.gate;
     finish_engine_options(full.engine, common);
     for (const auto& input : full.reproducer.empty() ? std::vector<std::filesystem::path>()
                                                      : files_read({full.candidate}, full.inputs)) {
@@ -95,7 +77,9 @@ Command check_command() {
             .help("name another folder");
       }
     }
-    return finish(check(full), common);
+    Report report = check(full);
+    add_tests(contract, full.candidate, full.engine.timeout, report);
+    return finish(report, common);
   };
   return command;
 }

@@ -1,0 +1,168 @@
+#include "support/process.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <system_error>
+
+#include "driftline/error.h"
+#include "support/cleanup.h"
+
+namespace driftline {
+namespace {
+
+// Returns 0 or an error number.
+int start(pid_t& pid, std::span<const std::string> words, int output) {
+  std::vector<char*> arguments;
+  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  std::vector<char*> environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    // That socket is ours; a driftline that the command runs must start its own Python.
+    if (!std::string_view(*entry).starts_with("DRIFTLINE_REFERENCE_SOCKET="))
+      environment.push_back(*entry);
+  }
+  environment.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+    posix_spawn_file_actions_adddup2(&actions, output, stream);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t signals;
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigaddset(&signals, SIGPIPE);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  const int error =
+      posix_spawnp(&pid, arguments[0], &actions, &attributes, arguments.data(), environment.data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  return error;
+}
+
+// Whether anything came within that time.
+bool read_some(int descriptor, int milliseconds, std::string& output) {
+  pollfd waited{descriptor, POLLIN, 0};
+  if (poll(&waited, 1, milliseconds) <= 0) return false;
+  std::array<char, 65536> chunk;  // NOLINT(*-member-init): filled by read
+  const ssize_t count = read(descriptor, chunk.data(), chunk.size());
+  if (count <= 0) {
+    poll(nullptr, 0, 1);  // it has closed its output, and is about to end
+    return false;
+  }
+  output.append(chunk.data(), count);
+  if (output.size() > kMaxCommandOutput) output.erase(0, kMaxCommandOutput / 2);
+  return true;
+}
+
+bool has_ended(pid_t pid) {
+  siginfo_t info{};
+  return waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+}
+
+}  // namespace
+
+std::vector<std::string> split_words(std::string_view line) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = 0;
+  for (std::size_t i = 0; i < line.size(); ++i) {
+    const char c = line[i];
+    if (quote == 0 && std::string_view(" \t\r\n").find(c) != std::string_view::npos) {
+      in_word = false;
+      continue;
+    }
+    if (quote == 0 && std::string_view("|&;<>").find(c) != std::string_view::npos) {
+      throw Error(fmt::format("`{}` needs a shell, and commands run without one", c))
+          .at(std::string(line))
+          .help("quote it, or put the command in a script");
+    }
+    if (!in_word) words.emplace_back();
+    in_word = true;
+    const char next = i + 1 < line.size() ? line[i + 1] : '\0';
+    if (c == '\\' && next != 0 && (quote == 0 || (quote == '"' && (next == '"' || next == c)))) {
+      words.back() += line[++i];
+    } else if (c == quote || (quote == 0 && (c == '"' || c == '\''))) {
+      quote = quote == 0 ? c : '\0';
+    } else {
+      words.back() += c;
+    }
+  }
+  if (quote != 0)
+    throw Error("a quote in the command is not closed").at(std::string(line)).help("close it");
+  return words;
+}
+
+std::string join_words(std::span<const std::string> words) {
+  std::string line;
+  for (const std::string& word : words) {
+    const bool plain = !word.empty() && std::ranges::all_of(word, [](unsigned char c) {
+      return std::isalnum(c) != 0 || std::string_view("_-+=/.,:@%").find(c) != std::string::npos;
+    });
+    line += line.empty() ? "" : " ";
+    line += plain ? "" : "'";
+    for (const char c : word) line += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
+    line += plain ? "" : "'";
+  }
+  return line;
+}
+
+std::string Finished::last_line() const {
+  const std::string_view text(output.data(), output.find_last_not_of(" \t\r\n") + 1);
+  return std::string(text.substr(text.find_last_of("\r\n") + 1, 300));
+}
+
+Finished run_process(std::span<const std::string> words, double seconds) {
+  if (words.empty()) throw Error("the command is empty").help("name a program to run");
+  std::array<int, 2> ends{};
+  pid_t pid = 0;
+  int error = pipe2(ends.data(), O_CLOEXEC) == 0 ? 0 : errno;
+  if (error == 0) {
+    error = start(pid, words, ends[1]);
+    close(ends[1]);
+    if (error != 0) close(ends[0]);
+  }
+  if (error != 0) {
+    throw Error("cannot run `" + words[0] + "`")
+        .note(std::generic_category().message(error))
+        .help("check that it is installed, executable and on PATH");
+  }
+  watch_worker(pid);
+  Finished finished;
+  const auto started = std::chrono::steady_clock::now();
+  while (!has_ended(pid) && !finished.timed_out) {
+    read_some(ends[0], 50, finished.output);
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - started;
+    finished.timed_out = seconds > 0 && waited.count() > seconds;
+  }
+  kill(-pid, SIGKILL);
+  // What is left fits the pipe, unless a child has left the group and writes on.
+  for (int left = 64; left > 0 && read_some(ends[0], 0, finished.output);) --left;
+  close(ends[0]);
+  forget_worker(pid);
+  int status = 0;
+  waitpid(pid, &status, 0);
+  if (finished.timed_out) {
+    finished.failure = fmt::format("did not end within {:.3g} s", seconds);
+  } else if (WIFSIGNALED(status)) {
+    finished.failure = fmt::format("crashed ({})", strsignal(WTERMSIG(status)));
+  } else if (WEXITSTATUS(status) != 0) {
+    finished.failure = fmt::format("exited with status {}", WEXITSTATUS(status));
+  }
+  return finished;
+}
+
+}  // namespace driftline
