@@ -24,7 +24,12 @@ list(FILTER cli_sources INCLUDE REGEX "/src/cli/[^/]*$")
 list(FILTER sources EXCLUDE REGEX "/src/cli/[^/]*$")
 
 add_library(driftline_core STATIC ${sources})
-target_include_directories(driftline_core PUBLIC include src)
+target_include_directories(driftline_core PUBLIC include src PRIVATE ${PROJECT_BINARY_DIR}/generated)
+# The binary carries this source, and compiles it against the user's llama.cpp on first use.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS workers/llama_cpp.cpp)
+file(READ workers/llama_cpp.cpp llama_worker)
+file(CONFIGURE OUTPUT generated/llama_worker_source.h @ONLY CONTENT
+     "inline constexpr const char* kLlamaWorkerSource = R\"worker(@llama_worker@)worker\";\n")
 target_compile_definitions(driftline_core PUBLIC DRIFTLINE_VERSION="${PROJECT_VERSION}")
 target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                        $<$<BOOL:${DRIFTLINE_WERROR}>:-Werror>)

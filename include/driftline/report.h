@@ -95,6 +95,7 @@ struct Report {
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
   std::optional<Preflight> preflight;
+  std::string engine = "ONNX";  // whose nodes the faults name
 };
 
 // The answer first, in about 20 lines. Text from models and files is escaped.

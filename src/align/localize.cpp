@@ -153,6 +153,7 @@ std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& f
   const bool only_moves =
       std::ranges::all_of(found.nodes, moves) || at_.window.is_matched(found.end.name);
   if (!is_loose(found.end.value) && only_moves) return std::nullopt;
+  if (only_lacks_past(found)) return std::nullopt;
   Search search{found, {found.end.name}};
   for (const int index : std::views::reverse(found.nodes)) {
     for (const std::string& name : at_.window.flow().reads(index)) {
@@ -162,6 +163,20 @@ std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& f
   }
   if (!try_singly(search)) try_in_pairs(search);
   return search.best;
+}
+
+// Any small tensor would stand in for a factor of a term that is gone, so that is ruled out first.
+bool Localizer::only_lacks_past(const Divergence& found) const {
+  for (const int index : found.operations) {
+    for (const ValueId input : at_.graph.operations[index].inputs) {
+      const Value& value = at_.graph.values[input];
+      if (!value.is_past() || at_.graph.operations[index].is({"cat"})) continue;
+      const Change lost = found.context.with(input, make_tensor(value.shape, std::vector<float>(element_count(value.shape))));
+      const auto result = at_.replay.attempt(found.end.value, lost);
+      if (result && at_.judge.judge(found.end.value, *result, found.end.tensor, found.uncertainty, lost).agrees()) return true;
+    }
+  }
+  return false;
 }
 
 bool Localizer::is_open(const Search& search, ValueId value) const {

@@ -57,6 +57,7 @@ class Localizer {
     return at_.trails[value].loose && !at_.replay.is_pinned(value);
   }
   std::optional<Trial> best_substitution(const Divergence& found);
+  [[nodiscard]] bool only_lacks_past(const Divergence& found) const;
   [[nodiscard]] bool is_open(const Search& search, ValueId value) const;
   bool try_singly(Search& search);
   void try_in_pairs(Search& search);

@@ -7,11 +7,13 @@
 #include <algorithm>
 
 #include "check/background.h"
+#include "check/gguf_subject.h"
 #include "check/onnx_subject.h"
 #include "check/preflight.h"
 #include "check/setup.h"
 #include "check/sweep.h"
 #include "check/verdict.h"
+#include "graph/gguf.h"
 #include "support/progress.h"
 
 namespace driftline {
@@ -36,6 +38,7 @@ class Check {
       }
       all.report.coverage.compared += judged.report.coverage.compared;
       all.blamed += judged.blamed;
+      all.report.engine = judged.report.engine;
       merge_into(all.report, judged.report);
       all.report.headline = judged.report.headline;
       if (!all.report.headline.empty()) break;
@@ -54,8 +57,7 @@ class Check {
   Judged check_part(const Part& part) {
     const int most =
         std::max(request_.decode.value_or(kUsualSteps), request_.sweep ? kSweepSteps : 0);
-    const std::unique_ptr<Subject> subject =
-        make_onnx_subject(request_, part, most, arena_, reference_);
+    const std::unique_ptr<Subject> subject = gguf::looks_like_file(part.file) ? make_gguf_subject(request_, sources_, most, arena_, reference_) : make_onnx_subject(request_, part, most, arena_, reference_);
     Judged judged;
     const auto report_crash = [&](const std::string& what) {
       judged.report.faults = {subject->explain_crash(what)};
@@ -75,6 +77,22 @@ class Check {
     return judged;
   }
 
+  // A candidate with room for one row takes the prompts in turn.
+  [[nodiscard]] std::size_t turns(const Subject& subject) const {
+    const bool one_row = std::ranges::any_of(subject.inputs(false), [](const onnx::Port& input) {
+      return input.name == "input_ids" && input.shape && !input.shape->empty() && input.shape->front().size == 1;
+    });
+    return one_row ? std::max<std::size_t>(sources_.request.prompts.size(), 1) : 1;
+  }
+
+  [[nodiscard]] bool has_more(const Subject& subject) const { return steps_ > 0 || request_.sweep || turns(subject) > 1; }
+
+  PreparedInputs prepare(const Subject& subject, std::size_t turn) {
+    InputSources sources = sources_;
+    if (turns(subject) > 1) sources.request.prompts = {sources_.request.prompts[turn]};
+    return reference_.prepare(sources, &subject.inputs(false), subject.convention());
+  }
+
   // Runs the prefill on both sides. Returns false if the two are not the same model.
   bool start(Subject& subject, const Part& part, Report& report) {
     show_progress("loading the reference and the candidate");
@@ -84,7 +102,7 @@ class Check {
     if (&part == parts_.data()) reference_.load(request_.reference, request_.engine.threads);
     try {
       reference_.forget_part();
-      inputs_ = reference_.prepare(sources_, &subject.inputs(false), subject.convention());
+      inputs_ = prepare(subject, 0);
       const bool cached = subject.has_cache(inputs_);
       steps_ = part.stream == "encoder"
                    ? 0
@@ -97,9 +115,10 @@ class Check {
       }
       engine.finish();
       show_progress("running both");
-      engine.start([&] { subject.run(inputs_, false, steps_ > 0 || request_.sweep); });
+      engine.start([&] { subject.run(inputs_, false, has_more(subject)); });
       if (!cut) reference_.record(with_cache_);
       engine.finish();
+      subject.meet(reference_.graph());
     } catch (const WorkerLost&) {
       throw;
     } catch (const Error&) {
@@ -113,7 +132,7 @@ class Check {
 
   Judged judge(Subject& subject) {
     Passes passes(reference_, subject, with_cache_);
-    passes.judge_first(inputs_, steps_ > 0 || request_.sweep);
+    passes.judge_first(inputs_, has_more(subject));
     Report& report = passes.found().report;
     if (!report.headline.empty()) return passes.found();
     const std::string stopped = steps_ > 0 ? passes.decode(steps_, 1, true) : "";
@@ -127,6 +146,11 @@ class Check {
       report.coverage.unexercised.push_back(rest + ", which follow a fault");
     } else if (steps_ == 0 && subject.has_cache(inputs_)) {
       report.coverage.unexercised.emplace_back("decoding with a cache");
+    }
+    for (std::size_t prompt = 1; prompt < turns(subject) && report.faults.empty(); ++prompt) {
+      passes.prefill(prepare(subject, prompt), false);
+      if (report.faults.empty()) passes.decode(steps_, 1, false);
+      ++report.coverage.trials;
     }
     if (request_.sweep) sweep(passes, reference_, subject, sources_, inputs_);
     for (const std::string& limit :

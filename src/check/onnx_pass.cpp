@@ -60,7 +60,7 @@ class OnnxPass {
     const KnownConstants constants(tools_.reference);
     const ExactGraph exact = make_exact(wide_, weights, constants);
     tools_.arena.trim();
-    PortResult port = check_port(tools_.reference, tools_.replayer, exact, weights, constants,
+    PortResult port = check_port(tools_.reference, &tools_.replayer, exact, weights, constants,
                                  widen(run_.feeds), pass_);
     if (is_another_checkpoint(weights) && !port.findings.empty())
       return another_checkpoint(weights);

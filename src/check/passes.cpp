@@ -68,7 +68,7 @@ void Passes::judge_first(const PreparedInputs& inputs, bool more) {
                             subject_.cache_outputs(), tokens());
   states.clear();
   found_ = judge_in_full(more);
-  if (std::ranges::any_of(holdings_, &Holding::permuted))
+  if (std::ranges::any_of(holdings_, &Holding::permuted) && found_.report.headline.empty())
     found_.report.notes.emplace_back(
         "the candidate's cache has its channels in another order; it was read through that map");
   if (!more || !found_.report.headline.empty()) return;

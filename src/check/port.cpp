@@ -109,7 +109,7 @@ std::vector<ValueId> live_weights(const ReferenceGraph& graph) {
   return found;
 }
 
-PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact,
+PortResult check_port(Reference& reference, Ort* engine, const ExactGraph& exact,
                       WeightMap& weights, const KnownConstants& constants, TensorMap held,
                       const PassToJudge& pass) {
   const ReferenceGraph& graph = reference.graph();
@@ -142,7 +142,7 @@ PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact
     if (!divergence.local)
       result.unjudged.push_back("the operations after " + finding.fault.modules[0]);
     if (const Tensor* actual = stepper.find(divergence.end.name);
-        divergence.local && !divergence.nodes.empty() && actual->size() >= divergence.own.size() &&
+        engine != nullptr && divergence.local && !divergence.nodes.empty() && actual->size() >= divergence.own.size() &&
         !divergence.only_in_cache) {
       const auto is_start = [&](const std::string& name) {
         return std::ranges::count(divergence.nodes, flow.value(name).producer) == 0;
@@ -153,7 +153,7 @@ PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact
           finding.fault.source + finding.fault.operation + finding.fault.cause);
       if (first || earlier->second.cause == "kernel")
         test_against_specification(reference, cut.model, cut.inputs, cut.expected, *actual,
-                                   engine.version(), finding.fault);
+                                   engine->version(), finding.fault);
       if (first) earlier->second = finding.fault;
       const auto precedes = [&](const Finding& other) {
         return finding.operation < other.operation;

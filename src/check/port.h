@@ -23,7 +23,8 @@ struct PortResult {
 };
 
 // `held` are the graph's inputs, and any of its values that the engine need not compute.
-PortResult check_port(Reference& reference, Ort& engine, const ExactGraph& exact,
+// With no engine they are all that there is.
+PortResult check_port(Reference& reference, Ort* engine, const ExactGraph& exact,
                       WeightMap& weights, const KnownConstants& constants, TensorMap held,
                       const PassToJudge& pass);
 

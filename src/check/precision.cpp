@@ -77,7 +77,7 @@ void PrecisionAudit::observe(const Stepper& stepper, std::span<const int> nodes,
   for (const int index : nodes) {
     const onnx::Node& node = flow.node(index);
     const std::string& name = node.outputs[0];
-    if (has_narrow_angles(node)) audit_angles(stepper, node);
+    if (has_narrow_angles(flow, node)) audit_angles(stepper, node);
     if (flow.value(name).basis != Basis::activation) continue;
     if (onnx::is_one_of(node, {"QuantizeLinear", "DynamicQuantizeLinear"}))
       audit_quantizer(stepper, node);
@@ -98,8 +98,15 @@ double PrecisionAudit::excess(const std::string& tensor) const {
   return found == too_large.end() ? 0 : found->second;
 }
 
-bool PrecisionAudit::has_narrow_angles(const onnx::Node& node) const {
-  return onnx::is_one_of(node, {"Sin", "Cos"}) && graph_->narrow.contains(node.input(0));
+// Converters often leave a cast down and up again between two nodes that they keep in fp32.
+std::optional<DType> PrecisionAudit::angle_type(const onnx::Flow& flow, const onnx::Node& node) const {
+  if (!onnx::is_one_of(node, {"Sin", "Cos"})) return std::nullopt;
+  for (const onnx::Node* reader = &node; reader != nullptr && (reader == &node || onnx::is_movement(*reader));
+       reader = flow.producer(reader->input(0))) {
+    const auto narrow = graph_->narrow.find(reader->input(0));
+    if (narrow != graph_->narrow.end()) return onnx::dtype_of(narrow->second);
+  }
+  return std::nullopt;
 }
 
 void PrecisionAudit::audit_quantizer(const Stepper& stepper, const onnx::Node& node) {
@@ -164,7 +171,7 @@ void PrecisionAudit::audit_quantizer(const Stepper& stepper, const onnx::Node& n
 void PrecisionAudit::audit_angles(const Stepper& stepper, const onnx::Node& node) {
   const Tensor* angles = stepper.find(node.input(0));
   if (angles == nullptr || angles->size() == 0) return;
-  const DType dtype = onnx::dtype_of(graph_->narrow.at(node.input(0))).value();
+  const DType dtype = angle_type(stepper.flow(), node).value();
   double squares = 0;
   for (const float angle : Floats(*angles))
     squares += 2 - (2 * std::cos(round_to(dtype, angle) - angle));

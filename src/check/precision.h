@@ -32,13 +32,15 @@ class PrecisionAudit {
   [[nodiscard]] double excess(const std::string& tensor) const;
 
   // Whether the tensor comes from angles that the graph rounds to a narrow type.
-  [[nodiscard]] bool has_narrow_angles(const onnx::Node& node) const;
+  [[nodiscard]] bool has_narrow_angles(const onnx::Flow& flow, const onnx::Node& node) const {
+ return angle_type(flow, node).has_value(); }
 
   std::vector<EngineFinding> findings;
   std::vector<TensorCost> costs;
   std::vector<std::pair<std::string, double>> too_large;  // in execution order
 
  private:
+  [[nodiscard]] std::optional<DType> angle_type(const onnx::Flow& flow, const onnx::Node& node) const;
   void audit_quantizer(const Stepper& stepper, const onnx::Node& node);
   void audit_angles(const Stepper& stepper, const onnx::Node& node);
 

@@ -84,7 +84,7 @@ class Round {
  private:
   void add_namesake(const std::string& name, const onnx::Flow& real) {
     if (name.empty() || unshared_.contains(name)) return;
-    const bool angle = result_.precision.has_narrow_angles(*flow_.producer(name));
+    const bool angle = result_.precision.has_narrow_angles(flow_, *flow_.producer(name));
     if (flow_.value(name).basis != Basis::activation && !flow_.value(name).is_output && !angle)
       return;
     for (const std::string& other : {name, std::string(kWidenedPrefix) + name}) {
@@ -195,7 +195,7 @@ class Round {
   Judgement judge(const std::string& name, const Tensor& own, const TensorMap& imposed,
                   const History& history, const std::vector<int>& nodes) {
     const Tensor& real = imposed.at(name);
-    if (identical(own, real) || result_.precision.has_narrow_angles(*flow_.producer(name)))
+    if (identical(own, real) || result_.precision.has_narrow_angles(flow_, *flow_.producer(name)))
       return {};
     if (!is_float(own.dtype)) {
       const Drift drift = measure_drift(own, real);

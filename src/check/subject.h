@@ -59,6 +59,9 @@ class Subject {
   virtual void run(const PreparedInputs& inputs, bool decoding, bool more) = 0;
   virtual void interrupt() = 0;
 
+  // Called once, when both sides have run their first pass.
+  virtual void meet(const ReferenceGraph& /*graph*/) {}
+
   // Of the last run: its outputs; those that the next pass builds on; and the cache that went in,
   // by the output that it came from.
   [[nodiscard]] virtual const TensorMap& results() const = 0;

@@ -16,6 +16,7 @@ struct Arguments {
   CheckRequest request;
   std::string candidate;
   std::string reproducer;
+  std::string llama_cpp;
   int decode = kNoCount;
   int layers = kNoCount;
   GateOptions gate;
@@ -49,7 +50,8 @@ Command check_command() {
         "Decode steps to check after the prefill (default: 4 if the candidate has a cache)"},
        {"--layers", &arguments->layers, "N",
         "Cut both sides to their first N layers, final norm and head"},
-       {"--sweep", &request.sweep, "",
+       {"--llama-cpp", &arguments->llama_cpp, "PREFIX", "The llama.cpp that runs a GGUF file (default: the one on PATH)"},
+{"--sweep", &request.sweep, "",
         "Also try many lengths and paddings, and report the smallest input that fails"},
        {"--reproducer", &arguments->reproducer, "DIR",
         "Write the first fault's subgraph, its test data and a script there"}});
@@ -62,6 +64,7 @@ Command check_command() {
     CheckRequest full = arguments->request;
     full.candidate = arguments->candidate;
     full.reproducer = arguments->reproducer;
+    full.llama_cpp = arguments->llama_cpp;
     if (arguments->decode != kNoCount) full.decode = count("--decode", arguments->decode, 0);
     if (arguments->layers != kNoCount)
       full.reference.layers = count("--layers", arguments->layers, 1);

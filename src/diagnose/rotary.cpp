@@ -42,13 +42,13 @@ bool Rotaries::read_single_token(Table& table, const std::optional<Floats>& angl
   return true;
 }
 
-Rotaries::Rotaries(Inquiry& inquiry) : graph_(inquiry.graph) {
+Rotaries::Rotaries(Inquiry& inquiry, bool undoing) : graph_(inquiry.graph) {
   for (const Rotation& site : inquiry.patterns.rotations) {
-    if (!inquiry.makes(site.out)) continue;
+    if (!inquiry.involves(site.out) || inquiry.makes(site.out) == undoing) continue;
     const Tensor cosines = inquiry.value(site.cos);
     const Floats cos(cosines);
     const Floats sin(inquiry.value(site.sin));
-    Table table{inquiry.value(site.in), cosines.shape};
+    Table table{inquiry.value(undoing ? site.out : site.in), cosines.shape};
     const std::int64_t width = table.shape.empty() ? 0 : table.shape.back();
     if (width < 4 || width % 2 != 0 || width != table.in.shape.back() || sin.size() != cos.size())
       continue;
@@ -100,7 +100,7 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
     const std::int64_t half = width / 2;
     std::vector<std::pair<double, double>> turned;
     for (std::size_t i = 0; i < table.angles.size(); ++i) {
-      const double angle = table.angles[i] + variant.extra_angle(table.turns[i]);
+      const double angle = (variant.backwards ? -table.angles[i] : table.angles[i]) + variant.extra_angle(table.turns[i]);
       turned.emplace_back(std::cos(angle) * table.amplitude * variant.amplitude,
                           std::sin(angle) * table.amplitude * variant.amplitude);
     }
@@ -135,7 +135,7 @@ bool Rotaries::propose(const Propose& propose, const RotaryVariant& variant,
   for (int only = -1; only < (sites_.size() > 1 ? std::ssize(sites_) : 0); ++only) {
     described.change = apply(variant, only);
     described.operation = graph_.values[sites_[std::max(only, 0)].out].producer;
-    if (!variant.other_pairing) described.table = sites_[0].cos;
+    if (!variant.other_pairing && !variant.backwards) described.table = sites_[0].cos;
     if (propose(described)) return true;
   }
   return false;

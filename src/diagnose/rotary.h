@@ -21,11 +21,13 @@ struct RotaryVariant {
   bool other_pairing = false;  // neighbours in place of halves, or the reverse
   bool same_table = false;     // with the other pairing: the table is not rearranged to suit it
   double amplitude = 1;
+  bool backwards = false;
 };
 
 class Rotaries {
  public:
-  explicit Rotaries(Inquiry& inquiry);
+  // With `undoing`: the rotations whose results the span starts from, to be turned back.
+  explicit Rotaries(Inquiry& inquiry, bool undoing = false);
 
   [[nodiscard]] bool empty() const { return sites_.empty(); }
   [[nodiscard]] const std::vector<Rotation>& sites() const { return sites_; }

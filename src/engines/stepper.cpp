@@ -12,7 +12,7 @@ std::string own_name(const std::string& name) { return name + " (own)"; }
 
 }  // namespace
 
-Stepper::Stepper(Ort& engine, const onnx::Flow& flow, TensorMap feeds, Ort::Weights weights)
+Stepper::Stepper(Ort* engine, const onnx::Flow& flow, TensorMap feeds, Ort::Weights weights)
     : engine_(engine),
       flow_(flow),
       weights_(weights),
@@ -40,7 +40,7 @@ std::vector<int> Stepper::missing(std::span<const std::string> names) const {
 
 TensorMap Stepper::try_out(std::span<const int> nodes, const TensorMap& values,
                            const TensorMap& imposed) const {
-  if (nodes.empty()) return {};
+  if (nodes.empty() || engine_ == nullptr) return {};
   std::vector<std::string> outputs;
   for (const int index : nodes) {
     for (const std::string& name : flow_.node(index).outputs) {
@@ -66,7 +66,7 @@ TensorMap Stepper::try_out(std::span<const int> nodes, const TensorMap& values,
   }
   TensorMap results;
   try {
-    results = engine_.run_once(std::move(span), feeds, weights_);
+    results = engine_->run_once(std::move(span), feeds, weights_);
   } catch (const Error& error) {
     throw SpanFailure(error, dynamic_cast<const WorkerLost*>(&error) != nullptr,
                       {nodes.begin(), nodes.end()});
@@ -78,7 +78,7 @@ TensorMap Stepper::try_out(std::span<const int> nodes, const TensorMap& values,
 }
 
 TensorMap Stepper::advance(std::span<const int> nodes, const TensorMap& imposed) {
-  if (nodes.empty()) return {};
+  if (nodes.empty() || engine_ == nullptr) return {};
   TensorMap results = try_out(nodes, held_, imposed);
   std::int64_t bytes = 1;
   int low = flow_.depth();

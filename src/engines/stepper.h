@@ -24,7 +24,10 @@ class SpanFailure : public Error {
 class Stepper {
  public:
   // Borrows `engine` and `flow`.
-  Stepper(Ort& engine, const onnx::Flow& flow, TensorMap feeds, Ort::Weights weights);
+  Stepper(Ort& engine, const onnx::Flow& flow, TensorMap feeds, Ort::Weights weights)
+      : Stepper(&engine, flow, std::move(feeds), weights) {}
+  // With no engine nothing runs, and `feeds` are all the values that there will be.
+  Stepper(Ort* engine, const onnx::Flow& flow, TensorMap feeds, Ort::Weights weights);
 
   [[nodiscard]] const onnx::Flow& flow() const { return flow_; }
   [[nodiscard]] const TensorMap& held() const { return held_; }
@@ -51,7 +54,7 @@ class Stepper {
  private:
   [[nodiscard]] bool awaited(const std::string& name) const;
 
-  Ort& engine_;
+  Ort* engine_;
   const onnx::Flow& flow_;
   Ort::Weights weights_;
   TensorMap held_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "driftline/error.h"
@@ -90,6 +91,7 @@ class Finder {
         if (flow_.value(node.outputs[0]).basis == Basis::activation) {
           weight.readers.push_back(node.label());
         } else {
+          weight.computed_on |= !is_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
           waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
         }
       }
@@ -234,6 +236,7 @@ class Finder {
 double StoredWeight::at(std::int64_t position) const {
   if (!quantization) return floats.at(position);
   const Quantization& q = *quantization;
+  if (q.decoded) return q.decoded->at(position);
   const std::int64_t inner = position % q.inner;
   const std::int64_t along = position / q.inner % q.length;
   const std::int64_t outer = position / q.inner / q.length;
@@ -244,6 +247,7 @@ double StoredWeight::at(std::int64_t position) const {
 Tensor StoredWeight::values() const {
   if (!quantization) return converted(floats, DType::f32);
   const Quantization& q = *quantization;
+  if (q.decoded) return *q.decoded;
   const Floats scales(q.scales);
   std::vector<float> zeros(scales.size());
   for (std::int64_t group = 0; group < scales.size(); ++group)
@@ -259,6 +263,28 @@ Tensor StoredWeight::values() const {
   return make_tensor(shape, std::move(decoded));
 }
 
+std::int64_t StoredWeight::group_count() const {
+  return quantization.value().decoded ? blocks_of(*quantization) : quantization->scales.size();
+}
+
+// Of decoded values, a group's step is the least distance between two of them.
+Floats StoredWeight::steps() const {
+  const Quantization& q = quantization.value();
+  if (!q.decoded) return Floats(q.scales);
+  std::vector<float> values = Floats(*q.decoded).copy();
+  std::vector<float> least(group_count());
+  for (std::int64_t group = 0; group < std::ssize(least); ++group) {
+    const auto block = std::span(values).subspan(group * q.block, std::min(q.block, q.length - (group * q.block)));
+    std::ranges::replace_if(block, [](float value) { return std::isnan(value); }, 0);
+    std::ranges::sort(block);
+    for (std::size_t i = 1; i < block.size(); ++i) {
+      const float gap = block[i] - block[i - 1];
+      if (gap > 0 && (least[group] == 0 || gap < least[group])) least[group] = gap;
+    }
+  }
+  return Floats(make_tensor({group_count()}, std::move(least)));
+}
+
 Tensor StoredWeight::groups() const {
   const NewTensor made = allocate_tensor(DType::i32, shape);
   auto* to = reinterpret_cast<std::int32_t*>(made.data);
@@ -269,6 +295,7 @@ Tensor StoredWeight::groups() const {
 }
 
 std::string StoredWeight::precision() const {
+  if (quantization && quantization->decoded) return quantization->name;
   if (quantization) return std::to_string(quantization->bits) + "-bit";
   const std::string name(dtype_name(floats.dtype));
   return name[0] == 'f' ? "fp" + name.substr(1) : name;

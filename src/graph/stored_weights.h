@@ -20,12 +20,17 @@ struct Quantization {
   std::int64_t block = 0;           // 0: one scale for each index along `length`, or one in all
   bool packed = false;              // MatMulNBits: codes and zeros share bytes, and rows are padded
   std::span<const float> codebook;  // MatMulBnb4: each four bits, the high ones first, pick one
+
+  // GGUF: the values as llama.cpp decodes them, in place of codes and scales, and the type's name.
+  std::optional<Tensor> decoded;
+  std::string name;
 };
 
 struct StoredWeight {
   std::string name;                  // of the constant
   std::vector<std::string> readers;  // labels of the nodes that apply it to an activation
   bool lookup = false;
+  bool computed_on = false;  // the graph makes another weight from it before applying that
   Shape shape;
   Tensor floats;  // unset when quantized
   std::optional<Quantization> quantization;
@@ -35,7 +40,8 @@ struct StoredWeight {
   [[nodiscard]] std::string precision() const;  // "fp16", "4-bit", ...
 
   // Quantized only: the step of each group that shares one, and each element's group (i32).
-  [[nodiscard]] Floats steps() const { return Floats(quantization.value().scales); }
+  [[nodiscard]] Floats steps() const;
+  [[nodiscard]] std::int64_t group_count() const;
   [[nodiscard]] Tensor groups() const;
 };
 

@@ -137,8 +137,7 @@ class Comparison {
   // For each group, the step of a symmetric quantizer that just covers it.
   [[nodiscard]] std::vector<double> needed_steps(const WeightRelation& scales) const {
     if (groups_ == nullptr) return {};
-    const Floats used = stored_.steps();
-    std::vector<double> steps(used.size());
+    std::vector<double> steps(stored_.group_count());
     each(scales, [&](auto, auto, auto position, double ours, double) {
       steps[groups_[position]] = std::max(steps[groups_[position]], std::abs(ours));
     });
@@ -153,16 +152,15 @@ class Comparison {
         steps[*group] = std::max<double>(steps[*group], std::abs(value)), ++group;
     }
     for (std::size_t group = 0; group < steps.size(); ++group) {
-      const double bias_step = std::min<double>(std::abs(used[static_cast<std::int64_t>(group)]),
-                                                kCoarsestBias * largest);
-      steps[group] =
-          quantization.bits == kBiasBits ? bias_step : 2 * steps[group] / levels(quantization);
-    }
+      steps[group] = quantization.bits == kBiasBits
+  ? std::min(std::abs(quantization.scales.at(static_cast<std::int64_t>(group))), kCoarsestBias * largest)
+  : 2 * steps[group] / levels(quantization);
+}
     return steps;
   }
 
   static double levels(const onnx::Quantization& quantization) {
-    return is_float(quantization.codes.dtype) ? 4 / rounding_step(quantization.codes.dtype)
+    return !quantization.decoded && is_float(quantization.codes.dtype) ? 4 / rounding_step(quantization.codes.dtype)
                                               : std::ldexp(1, quantization.bits) - 1;
   }
 

@@ -1,0 +1,74 @@
+#include "check/gguf_settings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace driftline {
+namespace {
+
+struct Setting {
+  std::string_view key;
+  std::array<std::string_view, 2> names;  // in a config
+  std::string_view cause;
+};
+
+constexpr auto kSettings = std::to_array<Setting>({
+    {"embedding_length", {"hidden_size", "n_embd"}, "unknown"},
+    {"block_count", {"num_hidden_layers", "n_layer"}, ""},
+    {"context_length", {"max_position_embeddings", "n_positions"}, ""},
+    {"attention.head_count", {"num_attention_heads", "n_head"}, "head-mapping"},
+    {"attention.head_count_kv", {"num_key_value_heads"}, "head-mapping"},
+    {"attention.layer_norm_rms_epsilon", {"rms_norm_eps", "layer_norm_epsilon"}, "epsilon"},
+    {"attention.layer_norm_epsilon", {"layer_norm_epsilon", "layer_norm_eps"}, "epsilon"},
+    {"attention.sliding_window", {"sliding_window"}, "mask"},
+    {"rope.freq_base", {"rope_theta"}, "rope"},
+    {"rope.scaling.factor", {"factor"}, "rope"},
+    {"rope.scaling.original_context_length", {"original_max_position_embeddings"}, "rope"},
+    {"attn_logit_softcapping", {"attn_logit_softcapping"}, "softcap"},
+    {"final_logit_softcapping", {"final_logit_softcapping"}, "softcap"},
+    {"expert_used_count", {"num_experts_per_tok"}, "routing"},
+});
+
+}  // namespace
+
+std::vector<WrongSetting> wrong_settings(const gguf::File& file, const std::map<std::string, double>& config, bool cut) {
+  std::vector<WrongSetting> wrong;
+  for (const Setting& setting : kSettings) {
+    const auto theirs = file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), setting.key));
+    if (theirs == file.numbers.end() || (cut && setting.key == "block_count")) continue;
+    // A config may have a value for each kind of layer, or each tower.
+    std::string text;
+    bool agrees = false;
+    for (const auto& [name, ours] : config) {
+      if (std::ranges::count(setting.names, std::string_view(name).substr(name.rfind('.') + 1)) == 0) continue;
+      agrees |= std::abs(ours - theirs->second) <= 1e-6 * std::abs(ours);
+      text = fmt::format("the GGUF's {} is {:g}, and the config's {} is {:g}", theirs->first, theirs->second, name, ours);
+    }
+    if (!agrees && !text.empty()) wrong.push_back({std::string(setting.key), text, std::string(setting.cause)});
+  }
+  return wrong;
+}
+
+void report_settings(const std::vector<WrongSetting>& settings, Report& report) {
+  const bool located = !report.faults.empty();
+  for (const auto& [key, text, cause] : settings) {
+    if (report.preflight) report.preflight->settings.push_back(text);
+    bool tied = false;
+    for (Fault& fault : report.faults) {
+      if (fault.cause != cause) continue;
+      fault.explanation += (fault.explanation.empty() ? "" : "; ") + text;
+      tied = true;
+    }
+    if (tied) continue;
+    if (cause.empty() || (located && cause == "head-mapping")) {
+      report.warnings.push_back(text);
+    } else {
+      report.faults.push_back({.modules = {""}, .node = key, .cause = cause, .summary = "a setting differs, though no pass showed it", .explanation = text});
+    }
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,40 @@
+// Reads the header of a GGUF file: its settings, and where its tensors lie.
+#pragma once
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "driftline/tensor.h"
+#include "support/files.h"
+
+namespace driftline::gguf {
+
+inline constexpr std::uint64_t kMaxEntries = 1'000'000;  // settings, and tensors
+
+struct Entry {
+  std::string type;  // "F16", "Q4_K", ...
+  Shape shape;       // in PyTorch's order
+  std::optional<Tensor> floats;  // unless it is quantized
+};
+
+struct File {
+  std::shared_ptr<const MappedFile> mapped;
+  std::map<std::string, double> numbers;  // settings that are lists are left out
+  std::map<std::string, std::string> texts;
+  std::map<std::string, Entry> tensors;
+
+  [[nodiscard]] std::string text(const std::string& key) const;  // "" if it is not set
+};
+
+// Whether the path's name or first bytes say that it is one.
+bool looks_like_file(const std::filesystem::path& path);
+
+// Throws Error if the header is damaged, or a tensor starts or ends past the end of the file.
+File read_file(const std::filesystem::path& path);
+
+// The bits of each code of a quantized type: 4 for "Q4_K".
+int code_bits(const std::string& type);
+
+}  // namespace driftline::gguf

@@ -1,0 +1,400 @@
+// Runs a GGUF file in the user's own llama.cpp. Its ABI moves, so driftline compiles this file
+// against that build on first use; it may need nothing but llama.cpp and the standard library.
+// src/engines/llama.h is the other end.
+//
+//   worker MODEL FOLDER THREADS LAYERS
+//
+// Each request is a line of JSON on descriptor 3 that holds only integers: a command and its
+// arguments. Each reply is a line of JSON. Tensors go to FOLDER/tensors, and replies say where.
+//
+// The file runs twice. The real run has llama.cpp's defaults. The exact run has every weight
+// decoded to fp32, an fp32 cache and plain attention, so that only its structure can differ.
+#include <fcntl.h>
+#include <ggml-backend.h>
+#include <ggml.h>
+#include <gguf.h>
+#include <llama.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+constexpr int kSocket = 3;
+enum Command : char { kLoad, kTokenize, kStart, kRun, kTrace };
+
+std::string as_json(const std::string& text) {
+  std::string out = "\"";
+  for (const char letter : text)
+    out += letter == '"' || letter == '\\' ? '\'' : (letter < ' ' || letter == 127 ? ' ' : letter);
+  return out + '"';
+}
+
+template <typename Items>
+std::string list(const Items& items) {
+  std::ostringstream out;
+  for (const auto& item : items) out << (out.tellp() > 0 ? "," : "") << item;
+  return "[" + out.str() + "]";
+}
+
+// In PyTorch's order, without leading ones.
+std::vector<std::int64_t> shape_of(const ggml_tensor* tensor) {
+  return {std::make_reverse_iterator(tensor->ne + ggml_n_dims(tensor)), std::make_reverse_iterator(tensor->ne)};
+}
+
+// The elements of a tensor of 32-bit values, in row-major order.
+std::vector<float> elements(const ggml_tensor* tensor) {
+  std::vector<float> span((ggml_nbytes(tensor) + 3) / 4);
+  ggml_backend_tensor_get(tensor, span.data(), 0, ggml_nbytes(tensor));
+  if (ggml_is_contiguous(tensor)) return span;
+  std::vector<float> packed(ggml_nelements(tensor));
+  for (std::size_t i = 0; i < packed.size(); ++i) {
+    std::size_t offset = 0;
+    for (std::size_t axis = 0, rest = i; axis < GGML_MAX_DIMS; rest /= tensor->ne[axis++])
+      offset += rest % tensor->ne[axis] * tensor->nb[axis];
+    packed[i] = span[offset / 4];
+  }
+  return packed;
+}
+
+int layer_of(const char* name) {
+  return std::strncmp(name, "blk.", 4) == 0 ? static_cast<int>(std::strtol(name + 4, nullptr, 10)) : -1;
+}
+
+void keep_layers(gguf_context* file, const gguf_context* source, int layers) {
+  const std::string key = std::string(gguf_get_val_str(source, gguf_find_key(source, "general.architecture"))) + ".block_count";
+  const std::size_t total = gguf_get_val_u32(source, gguf_find_key(source, key.c_str()));
+  if (static_cast<std::size_t>(layers) >= total) return;
+  gguf_set_val_u32(file, key.c_str(), layers);
+  for (std::int64_t id = 0; id < gguf_get_n_kv(source); ++id) {
+    const char* name = gguf_get_key(source, id);
+    if (gguf_get_kv_type(source, id) == GGUF_TYPE_ARRAY && gguf_get_arr_n(source, id) == total &&
+        gguf_get_arr_type(source, id) != GGUF_TYPE_STRING && std::strstr(name, "tokenizer") == nullptr)
+      gguf_set_arr_data(file, name, gguf_get_arr_type(source, id), gguf_get_arr_data(source, id), layers);
+  }
+}
+
+// Copies the model a row at a time: its first `layers` if that is not 0, and decoded if `widen`.
+// Returns the copy's path, or the model's own if the copy would be no different.
+std::string rewrite(const std::string& from, const std::string& to, int layers, bool widen) {
+  ggml_context* described = nullptr;
+  const gguf_context* source = gguf_init_from_file(from.c_str(), {true, &described});
+  if (source == nullptr) throw std::runtime_error("the file is damaged");
+  gguf_context* file = gguf_init_empty();
+  gguf_set_kv(file, source);
+  gguf_remove_key(file, "general.alignment");
+  if (layers > 0) keep_layers(file, source, layers);
+  const auto decoder = [&](const ggml_tensor* tensor) { return widen ? ggml_get_type_traits(tensor->type)->to_float : nullptr; };
+  std::vector<const ggml_tensor*> kept;
+  for (std::int64_t id = 0; id < gguf_get_n_tensors(source); ++id) {
+    const ggml_tensor* tensor = ggml_get_tensor(described, gguf_get_tensor_name(source, id));
+    if (layers > 0 && layer_of(tensor->name) >= layers) continue;
+    gguf_add_tensor(file, kept.emplace_back(tensor));
+    if (decoder(tensor) != nullptr) gguf_set_tensor_type(file, tensor->name, GGML_TYPE_F32);
+  }
+  if (layers == 0 && std::ranges::none_of(kept, decoder)) return from;
+  gguf_write_to_file(file, to.c_str(), true);
+  std::ifstream in(from, std::ios::binary);
+  std::ofstream out(to, std::ios::binary | std::ios::app | std::ios::ate);
+  for (const ggml_tensor* tensor : kept) {
+    in.seekg(static_cast<std::streamoff>(gguf_get_data_offset(source) + gguf_get_tensor_offset(source, gguf_find_tensor(source, tensor->name))));
+    std::string stored(ggml_row_size(tensor->type, tensor->ne[0]), '\0');
+    std::vector<float> decoded(tensor->ne[0]);
+    for (std::int64_t row = 0; row < ggml_nrows(tensor); ++row) {
+      in.read(stored.data(), std::ssize(stored));
+      if (const auto decode = decoder(tensor)) {
+        decode(stored.data(), decoded.data(), tensor->ne[0]);
+        out.write(reinterpret_cast<const char*>(decoded.data()), std::ssize(decoded) * 4);
+      } else {
+        out << stored;
+      }
+    }
+    out << std::string((GGUF_DEFAULT_ALIGNMENT - (out.tellp() % GGUF_DEFAULT_ALIGNMENT)) % GGUF_DEFAULT_ALIGNMENT, '\0');
+  }
+  if (!in || !out.flush()) throw std::runtime_error("cannot write " + to + "; TMPDIR needs room for the model in fp32");
+  return to;
+}
+
+// Every node of the exact run: what it reads, and what it gave.
+class Trace {
+ public:
+  struct Node {
+    std::string described;
+    std::vector<float> values;
+    bool cached = false;  // the values are what it wrote to a cache
+  };
+
+  static bool observe(ggml_tensor* tensor, bool ask, void* self) {
+    if (!ask) static_cast<Trace*>(self)->add(tensor);
+    return true;
+  }
+
+  void clear() {
+    nodes.clear();
+    numbers_.clear();
+  }
+
+  std::vector<Node> nodes;
+
+ private:
+  void add(const ggml_tensor* tensor) {
+    std::vector<std::string> reads;
+    for (const ggml_tensor* source : tensor->src) {
+      if (source == nullptr) continue;
+      const auto made = numbers_.find(source);
+      reads.push_back(made != numbers_.end() ? std::to_string(made->second) : as_json(source->name));
+    }
+    const bool writes = tensor->view_src != nullptr && tensor->view_src->op == GGML_OP_NONE &&
+                        (std::strcmp(ggml_op_name(tensor->op), "SET_ROWS") == 0 || tensor->op == GGML_OP_CPY);
+    const bool moves = tensor->op == GGML_OP_VIEW || tensor->op == GGML_OP_RESHAPE || tensor->op == GGML_OP_PERMUTE || tensor->op == GGML_OP_TRANSPOSE;
+    // Scores are padded to the size of the cache, so no value of the reference has their shape.
+    const bool scores = std::strncmp(tensor->name, "kq-", 3) == 0 || std::strncmp(tensor->name, "kq_", 3) == 0;
+    const ggml_tensor* shown = writes ? tensor->src[0] : tensor;
+    Node node{{}, {}, writes};
+    if (!moves && !scores && (shown->type == GGML_TYPE_F32 || shown->type == GGML_TYPE_I32)) node.values = elements(shown);
+    node.described = R"({"op":)" + as_json(ggml_op_desc(tensor)) + R"(,"name":)" + as_json(writes ? tensor->view_src->name : tensor->name) +
+                     R"(,"reads":)" + list(reads) + R"(,"shape":)" + list(shape_of(shown)) + R"(,"integers":)" +
+                     (shown->type == GGML_TYPE_I32 ? "true" : "false") + R"(,"settings":)" + list(std::vector(tensor->op_params, tensor->op_params + 3));
+    numbers_[tensor] = nodes.size();
+    if (writes) numbers_[tensor->view_src] = nodes.size();
+    nodes.push_back(std::move(node));
+  }
+
+  std::map<const ggml_tensor*, std::size_t> numbers_;
+};
+
+// Holds samples of each product of the real run against the decoded weights on the same inputs.
+class Kernels {
+ public:
+  void open(const std::string& exact) {
+    file_ = gguf_init_from_file(exact.c_str(), {true, nullptr});
+    weights_.open(exact, std::ios::binary);
+  }
+
+  static bool observe(ggml_tensor* tensor, bool ask, void* self) {
+    const bool wanted = tensor->op == GGML_OP_MUL_MAT && tensor->src[0]->op == GGML_OP_NONE &&
+                        ggml_is_matrix(tensor->src[0]) && tensor->src[1]->type == GGML_TYPE_F32;
+    if (!ask && wanted) static_cast<Kernels*>(self)->sample(tensor);
+    return wanted || !ask;
+  }
+
+  std::vector<std::string> results;
+
+ private:
+  // The error of rounding one input: quantized kernels take it in 8 bits, in blocks of up to 256.
+  static double noise(ggml_type type, const float* input, std::int64_t width) {
+    if (!ggml_is_quantized(type)) return 0;
+    const auto [low, high] = std::minmax_element(input, input + width);
+    return std::max(*high, -*low) / 127 / std::sqrt(12.0);
+  }
+
+  void sample(const ggml_tensor* product) {
+    const ggml_tensor* weight = product->src[0];
+    const std::int64_t id = gguf_find_tensor(file_, weight->name);
+    if (id < 0 || ggml_nelements(product) == 0) return;
+    const std::int64_t width = weight->ne[0];
+    const std::int64_t tokens = ggml_nrows(product);
+    const std::vector<float> inputs = elements(product->src[1]);
+    const double step = weight->type == GGML_TYPE_F32 ? 0x1p-20 : (weight->type == GGML_TYPE_F16 ? 0x1p-10 : 0x1p-8);
+    std::vector<float> row(width);
+    double error = 0;
+    double floor = 0;
+    double norm = 0;
+    for (std::int64_t pick = 0; pick < 24; ++pick) {
+      const std::int64_t channel = (weight->ne[1] - 1) * pick / 23;
+      const std::int64_t token = tokens - 1 - (pick * 7 % tokens);
+      weights_.seekg(static_cast<std::streamoff>(gguf_get_data_offset(file_) + gguf_get_tensor_offset(file_, id) + (channel * width * 4)));
+      weights_.read(reinterpret_cast<char*>(row.data()), width * 4);
+      const float* input = &inputs[token * width];
+      const double rounding = noise(weight->type, input, width);
+      double sum = 0;
+      for (std::int64_t i = 0; i < width; ++i) {
+        sum += static_cast<double>(row[i]) * input[i];
+        floor += row[i] * row[i] * ((rounding * rounding) + (input[i] * input[i] * step * step));
+      }
+      float result = 0;
+      ggml_backend_tensor_get(product, &result, ((token * weight->ne[1]) + channel) * 4, 4);
+      error += (result - sum) * (result - sum);
+      floor += sum * sum * step * step;
+      norm += sum * sum;
+    }
+    if (!(norm > 0 && std::isfinite(norm + floor))) return;
+    const double relative = std::isfinite(error) ? std::sqrt(error / norm) : 1e30;
+    results.push_back("[" + as_json(weight->name) + "," + list(std::vector{relative, std::sqrt(floor / norm)}) + "]");
+  }
+
+  const gguf_context* file_ = nullptr;
+  std::ifstream weights_;
+};
+
+template <typename Settings>
+void use_plain_attention(Settings& settings) {
+  if constexpr (requires { settings.flash_attn_type; }) {
+    settings.flash_attn_type = static_cast<decltype(settings.flash_attn_type)>(0);  // disabled
+  } else {
+    settings.flash_attn = false;
+  }
+}
+
+std::string& errors() {
+  static std::string text;
+  return text;
+}
+
+class Server {
+ public:
+  explicit Server(char** arguments)
+      : model_path_(arguments[1]), folder_(arguments[2]), threads_(std::stoi(arguments[3])), layers_(std::stoi(arguments[4])) {}
+
+  std::string answer(int command, const std::vector<int>& numbers) {
+    if (command == kLoad) return load();
+    if (command == kTokenize) return tokenize({numbers.begin(), numbers.end()});
+    if (command == kStart) return start(numbers.at(0), numbers.at(1));
+    unlink((folder_ + "/tensors").c_str());  // the last one may still be mapped
+    out_ = std::ofstream(folder_ + "/tensors", std::ios::binary);
+    const std::string reply = command == kRun ? run(numbers) : R"({"nodes":)" + nodes(false) + "}";
+    if (!out_.flush()) throw std::runtime_error("cannot write to " + folder_);
+    return reply;
+  }
+
+ private:
+  std::string load() {
+    llama_log_set([](ggml_log_level level, const char* text, void*) {
+      if (level == GGML_LOG_LEVEL_ERROR && errors().size() < 400) errors() += text;
+    }, nullptr);
+    ggml_backend_load_all();
+    llama_backend_init();
+    llama_model_params settings = llama_model_default_params();
+    static ggml_backend_dev_t no_device = nullptr;
+    settings.devices = &no_device;
+    settings.n_gpu_layers = 0;
+    const std::string real = rewrite(model_path_, folder_ + "/real.gguf", layers_, false);
+    real_model_ = llama_model_load_from_file(real.c_str(), settings);
+    if (real_model_ == nullptr) throw std::runtime_error(errors());
+    const std::string exact = rewrite(real, folder_ + "/exact.gguf", 0, true);
+    exact_model_ = exact == real ? real_model_ : llama_model_load_from_file(exact.c_str(), settings);
+    if (exact_model_ == nullptr) throw std::runtime_error(errors());
+    kernels_.open(exact);
+    return R"({"exact":)" + std::string(exact == real ? "false" : "true") + "}";
+  }
+
+  [[nodiscard]] std::string tokenize(const std::string& text) const {
+    const llama_vocab* vocabulary = llama_model_get_vocab(real_model_);
+    if (llama_vocab_type(vocabulary) == LLAMA_VOCAB_TYPE_NONE) return R"({"ids":null})";
+    std::vector<llama_token> ids(text.size() + 8);
+    ids.resize(std::max(llama_tokenize(vocabulary, text.data(), static_cast<int>(text.size()), ids.data(), static_cast<int>(ids.size()), true, true), 0));
+    return R"({"ids":)" + list(ids) + R"(,"bos":)" + std::to_string(llama_vocab_bos(vocabulary)) + R"(,"eos":)" + std::to_string(llama_vocab_eos(vocabulary)) + "}";
+  }
+
+  std::string start(int prompt, int room) {
+    llama_free(real_);
+    llama_free(exact_);
+    llama_context_params settings = llama_context_default_params();
+    settings.n_ctx = prompt + room;
+    settings.n_batch = settings.n_ubatch = std::max(prompt, 64);
+    settings.n_threads = settings.n_threads_batch = threads_;
+    settings.cb_eval = Kernels::observe;
+    settings.cb_eval_user_data = &kernels_;
+    real_ = llama_init_from_model(real_model_, settings);
+    use_plain_attention(settings);
+    settings.type_k = settings.type_v = GGML_TYPE_F32;
+    settings.cb_eval = Trace::observe;
+    settings.cb_eval_user_data = &trace_;
+    exact_ = llama_init_from_model(exact_model_, settings);
+    if (real_ == nullptr || exact_ == nullptr) throw std::runtime_error(errors());
+    position_ = 0;
+    return "{}";
+  }
+
+  std::string run(const std::vector<int>& tokens) {
+    const std::int64_t width = llama_vocab_n_tokens(llama_model_get_vocab(real_model_));
+    const int count = static_cast<int>(tokens.size());
+    llama_batch batch = llama_batch_init(count, 0, 1);
+    for (const int token : tokens) {
+      batch.token[batch.n_tokens] = token;
+      batch.pos[batch.n_tokens] = position_++;
+      batch.n_seq_id[batch.n_tokens] = 1;
+      batch.seq_id[batch.n_tokens][0] = 0;
+      batch.logits[batch.n_tokens++] = 1;
+    }
+    trace_.clear();
+    kernels_.results.clear();
+    errors().clear();
+    for (llama_context* context : {real_, exact_}) {
+      if (llama_decode(context, batch) != 0) throw std::runtime_error(errors());
+      out_.write(reinterpret_cast<const char*>(llama_get_logits(context)), count * width * 4);
+    }
+    llama_batch_free(batch);
+    return R"({"width":)" + std::to_string(width) + R"(,"kernels":)" + list(kernels_.results) + R"(,"nodes":)" + nodes(true) + "}";
+  }
+
+  std::string nodes(bool only_cached) {
+    std::vector<std::string> entries;
+    for (const Trace::Node& node : trace_.nodes) {
+      if (only_cached && !node.cached) continue;
+      const std::int64_t offset = node.values.empty() ? -1 : static_cast<std::int64_t>(out_.tellp());
+      entries.push_back(node.described + R"(,"offset":)" + std::to_string(offset) + "}");
+      out_.write(reinterpret_cast<const char*>(node.values.data()), std::ssize(node.values) * 4);
+    }
+    return list(entries);
+  }
+
+  std::string model_path_;
+  std::string folder_;
+  int threads_;
+  int layers_;
+  llama_model* real_model_ = nullptr;
+  llama_model* exact_model_ = nullptr;
+  llama_context* real_ = nullptr;
+  llama_context* exact_ = nullptr;
+  int position_ = 0;
+  Trace trace_;
+  Kernels kernels_;
+  std::ofstream out_;
+};
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  std::FILE* requests = fdopen(kSocket, "r");
+  char first = 0;  // it carries a descriptor that we have no use for
+  if (count != 5 || requests == nullptr || read(kSocket, &first, 1) != 1) return 2;
+  // If the command is killed outright, a busy engine must not run on alone.
+  std::thread([] {
+    pollfd hang_up{kSocket, 0, 0};
+    while (poll(&hang_up, 1, -1) <= 0) {
+    }
+    std::_Exit(0);
+  }).detach();
+  Server server(arguments);
+  std::vector<int> numbers;
+  for (int number = 0; std::fscanf(requests, " %*[[,]%d", &number) == 1;) {  // NOLINT(*-unchecked-string-to-number-conversion)
+    numbers.push_back(number);
+    const int next = std::fgetc(requests);
+    if (next != ']') {
+      std::ungetc(next, requests);
+      continue;
+    }
+    std::string reply;
+    try {
+      reply = server.answer(numbers[0], {numbers.begin() + 1, numbers.end()});
+    } catch (const std::exception& error) {
+      reply = R"({"error":{"what":"llama.cpp cannot run the model","note":)" + as_json(error.what()) + "}}";
+    }
+    numbers.clear();
+    if (dprintf(kSocket, "%s\n", reply.c_str()) < 0) break;
+  }
+  std::_Exit(0);
+}
