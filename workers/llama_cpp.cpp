@@ -51,7 +51,8 @@ std::string list(const Items& items) {
 
 // In PyTorch's order, without leading ones.
 std::vector<std::int64_t> shape_of(const ggml_tensor* tensor) {
-  return {std::make_reverse_iterator(tensor->ne + ggml_n_dims(tensor)), std::make_reverse_iterator(tensor->ne)};
+  return {std::make_reverse_iterator(tensor->ne + ggml_n_dims(tensor)),
+          std::make_reverse_iterator(tensor->ne)};
 }
 
 // The elements of a tensor of 32-bit values, in row-major order.
@@ -70,19 +71,24 @@ std::vector<float> elements(const ggml_tensor* tensor) {
 }
 
 int layer_of(const char* name) {
-  return std::strncmp(name, "blk.", 4) == 0 ? static_cast<int>(std::strtol(name + 4, nullptr, 10)) : -1;
+  return std::strncmp(name, "blk.", 4) == 0 ? static_cast<int>(std::strtol(name + 4, nullptr, 10))
+                                            : -1;
 }
 
 void keep_layers(gguf_context* file, const gguf_context* source, int layers) {
-  const std::string key = std::string(gguf_get_val_str(source, gguf_find_key(source, "general.architecture"))) + ".block_count";
+  const std::string key =
+      std::string(gguf_get_val_str(source, gguf_find_key(source, "general.architecture"))) +
+      ".block_count";
   const std::size_t total = gguf_get_val_u32(source, gguf_find_key(source, key.c_str()));
   if (static_cast<std::size_t>(layers) >= total) return;
   gguf_set_val_u32(file, key.c_str(), layers);
   for (std::int64_t id = 0; id < gguf_get_n_kv(source); ++id) {
     const char* name = gguf_get_key(source, id);
     if (gguf_get_kv_type(source, id) == GGUF_TYPE_ARRAY && gguf_get_arr_n(source, id) == total &&
-        gguf_get_arr_type(source, id) != GGUF_TYPE_STRING && std::strstr(name, "tokenizer") == nullptr)
-      gguf_set_arr_data(file, name, gguf_get_arr_type(source, id), gguf_get_arr_data(source, id), layers);
+        gguf_get_arr_type(source, id) != GGUF_TYPE_STRING &&
+        std::strstr(name, "tokenizer") == nullptr)
+      gguf_set_arr_data(file, name, gguf_get_arr_type(source, id), gguf_get_arr_data(source, id),
+                        layers);
   }
 }
 
@@ -96,7 +102,9 @@ std::string rewrite(const std::string& from, const std::string& to, int layers, 
   gguf_set_kv(file, source);
   gguf_remove_key(file, "general.alignment");
   if (layers > 0) keep_layers(file, source, layers);
-  const auto decoder = [&](const ggml_tensor* tensor) { return widen ? ggml_get_type_traits(tensor->type)->to_float : nullptr; };
+  const auto decoder = [&](const ggml_tensor* tensor) {
+    return widen ? ggml_get_type_traits(tensor->type)->to_float : nullptr;
+  };
   std::vector<const ggml_tensor*> kept;
   for (std::int64_t id = 0; id < gguf_get_n_tensors(source); ++id) {
     const ggml_tensor* tensor = ggml_get_tensor(described, gguf_get_tensor_name(source, id));
@@ -109,7 +117,9 @@ std::string rewrite(const std::string& from, const std::string& to, int layers, 
   std::ifstream in(from, std::ios::binary);
   std::ofstream out(to, std::ios::binary | std::ios::app | std::ios::ate);
   for (const ggml_tensor* tensor : kept) {
-    in.seekg(static_cast<std::streamoff>(gguf_get_data_offset(source) + gguf_get_tensor_offset(source, gguf_find_tensor(source, tensor->name))));
+    in.seekg(static_cast<std::streamoff>(
+        gguf_get_data_offset(source) +
+        gguf_get_tensor_offset(source, gguf_find_tensor(source, tensor->name))));
     std::string stored(ggml_row_size(tensor->type, tensor->ne[0]), '\0');
     std::vector<float> decoded(tensor->ne[0]);
     for (std::int64_t row = 0; row < ggml_nrows(tensor); ++row) {
@@ -121,9 +131,12 @@ std::string rewrite(const std::string& from, const std::string& to, int layers, 
         out << stored;
       }
     }
-    out << std::string((GGUF_DEFAULT_ALIGNMENT - (out.tellp() % GGUF_DEFAULT_ALIGNMENT)) % GGUF_DEFAULT_ALIGNMENT, '\0');
+    out << std::string(
+        (GGUF_DEFAULT_ALIGNMENT - (out.tellp() % GGUF_DEFAULT_ALIGNMENT)) % GGUF_DEFAULT_ALIGNMENT,
+        '\0');
   }
-  if (!in || !out.flush()) throw std::runtime_error("cannot write " + to + "; TMPDIR needs room for the model in fp32");
+  if (!in || !out.flush())
+    throw std::runtime_error("cannot write " + to + "; TMPDIR needs room for the model in fp32");
   return to;
 }
 
@@ -154,19 +167,26 @@ class Trace {
     for (const ggml_tensor* source : tensor->src) {
       if (source == nullptr) continue;
       const auto made = numbers_.find(source);
-      reads.push_back(made != numbers_.end() ? std::to_string(made->second) : as_json(source->name));
+      reads.push_back(made != numbers_.end() ? std::to_string(made->second)
+                                             : as_json(source->name));
     }
-    const bool writes = tensor->view_src != nullptr && tensor->view_src->op == GGML_OP_NONE &&
-                        (std::strcmp(ggml_op_name(tensor->op), "SET_ROWS") == 0 || tensor->op == GGML_OP_CPY);
-    const bool moves = tensor->op == GGML_OP_VIEW || tensor->op == GGML_OP_RESHAPE || tensor->op == GGML_OP_PERMUTE || tensor->op == GGML_OP_TRANSPOSE;
+    const bool writes =
+        tensor->view_src != nullptr && tensor->view_src->op == GGML_OP_NONE &&
+        (std::strcmp(ggml_op_name(tensor->op), "SET_ROWS") == 0 || tensor->op == GGML_OP_CPY);
+    const bool moves = tensor->op == GGML_OP_VIEW || tensor->op == GGML_OP_RESHAPE ||
+                       tensor->op == GGML_OP_PERMUTE || tensor->op == GGML_OP_TRANSPOSE;
     // Scores are padded to the size of the cache, so no value of the reference has their shape.
-    const bool scores = std::strncmp(tensor->name, "kq-", 3) == 0 || std::strncmp(tensor->name, "kq_", 3) == 0;
+    const bool scores =
+        std::strncmp(tensor->name, "kq-", 3) == 0 || std::strncmp(tensor->name, "kq_", 3) == 0;
     const ggml_tensor* shown = writes ? tensor->src[0] : tensor;
     Node node{{}, {}, writes};
-    if (!moves && !scores && (shown->type == GGML_TYPE_F32 || shown->type == GGML_TYPE_I32)) node.values = elements(shown);
-    node.described = R"({"op":)" + as_json(ggml_op_desc(tensor)) + R"(,"name":)" + as_json(writes ? tensor->view_src->name : tensor->name) +
-                     R"(,"reads":)" + list(reads) + R"(,"shape":)" + list(shape_of(shown)) + R"(,"integers":)" +
-                     (shown->type == GGML_TYPE_I32 ? "true" : "false") + R"(,"settings":)" + list(std::vector(tensor->op_params, tensor->op_params + 3));
+    if (!moves && !scores && (shown->type == GGML_TYPE_F32 || shown->type == GGML_TYPE_I32))
+      node.values = elements(shown);
+    node.described = R"({"op":)" + as_json(ggml_op_desc(tensor)) + R"(,"name":)" +
+                     as_json(writes ? tensor->view_src->name : tensor->name) + R"(,"reads":)" +
+                     list(reads) + R"(,"shape":)" + list(shape_of(shown)) + R"(,"integers":)" +
+                     (shown->type == GGML_TYPE_I32 ? "true" : "false") + R"(,"settings":)" +
+                     list(std::vector(tensor->op_params, tensor->op_params + 3));
     numbers_[tensor] = nodes.size();
     if (writes) numbers_[tensor->view_src] = nodes.size();
     nodes.push_back(std::move(node));
@@ -207,7 +227,9 @@ class Kernels {
     const std::int64_t width = weight->ne[0];
     const std::int64_t tokens = ggml_nrows(product);
     const std::vector<float> inputs = elements(product->src[1]);
-    const double step = weight->type == GGML_TYPE_F32 ? 0x1p-20 : (weight->type == GGML_TYPE_F16 ? 0x1p-10 : 0x1p-8);
+    const double step = weight->type == GGML_TYPE_F32
+                            ? 0x1p-20
+                            : (weight->type == GGML_TYPE_F16 ? 0x1p-10 : 0x1p-8);
     std::vector<float> row(width);
     double error = 0;
     double floor = 0;
@@ -215,7 +237,8 @@ class Kernels {
     for (std::int64_t pick = 0; pick < 24; ++pick) {
       const std::int64_t channel = (weight->ne[1] - 1) * pick / 23;
       const std::int64_t token = tokens - 1 - (pick * 7 % tokens);
-      weights_.seekg(static_cast<std::streamoff>(gguf_get_data_offset(file_) + gguf_get_tensor_offset(file_, id) + (channel * width * 4)));
+      weights_.seekg(static_cast<std::streamoff>(
+          gguf_get_data_offset(file_) + gguf_get_tensor_offset(file_, id) + (channel * width * 4)));
       weights_.read(reinterpret_cast<char*>(row.data()), width * 4);
       const float* input = &inputs[token * width];
       const double rounding = noise(weight->type, input, width);
@@ -232,7 +255,8 @@ class Kernels {
     }
     if (!(norm > 0 && std::isfinite(norm + floor))) return;
     const double relative = std::isfinite(error) ? std::sqrt(error / norm) : 1e30;
-    results.push_back("[" + as_json(weight->name) + "," + list(std::vector{relative, std::sqrt(floor / norm)}) + "]");
+    results.push_back("[" + as_json(weight->name) + "," +
+                      list(std::vector{relative, std::sqrt(floor / norm)}) + "]");
   }
 
   const gguf_context* file_ = nullptr;
@@ -256,7 +280,10 @@ std::string& errors() {
 class Server {
  public:
   explicit Server(char** arguments)
-      : model_path_(arguments[1]), folder_(arguments[2]), threads_(std::stoi(arguments[3])), layers_(std::stoi(arguments[4])) {}
+      : model_path_(arguments[1]),
+        folder_(arguments[2]),
+        threads_(std::stoi(arguments[3])),
+        layers_(std::stoi(arguments[4])) {}
 
   std::string answer(int command, const std::vector<int>& numbers) {
     if (command == kLoad) return load();
@@ -271,9 +298,11 @@ class Server {
 
  private:
   std::string load() {
-    llama_log_set([](ggml_log_level level, const char* text, void*) {
-      if (level == GGML_LOG_LEVEL_ERROR && errors().size() < 400) errors() += text;
-    }, nullptr);
+    llama_log_set(
+        [](ggml_log_level level, const char* text, void*) {
+          if (level == GGML_LOG_LEVEL_ERROR && errors().size() < 400) errors() += text;
+        },
+        nullptr);
     ggml_backend_load_all();
     llama_backend_init();
     llama_model_params settings = llama_model_default_params();
@@ -284,7 +313,8 @@ class Server {
     real_model_ = llama_model_load_from_file(real.c_str(), settings);
     if (real_model_ == nullptr) throw std::runtime_error(errors());
     const std::string exact = rewrite(real, folder_ + "/exact.gguf", 0, true);
-    exact_model_ = exact == real ? real_model_ : llama_model_load_from_file(exact.c_str(), settings);
+    exact_model_ =
+        exact == real ? real_model_ : llama_model_load_from_file(exact.c_str(), settings);
     if (exact_model_ == nullptr) throw std::runtime_error(errors());
     kernels_.open(exact);
     return R"({"exact":)" + std::string(exact == real ? "false" : "true") + "}";
@@ -294,8 +324,11 @@ class Server {
     const llama_vocab* vocabulary = llama_model_get_vocab(real_model_);
     if (llama_vocab_type(vocabulary) == LLAMA_VOCAB_TYPE_NONE) return R"({"ids":null})";
     std::vector<llama_token> ids(text.size() + 8);
-    ids.resize(std::max(llama_tokenize(vocabulary, text.data(), static_cast<int>(text.size()), ids.data(), static_cast<int>(ids.size()), true, true), 0));
-    return R"({"ids":)" + list(ids) + R"(,"bos":)" + std::to_string(llama_vocab_bos(vocabulary)) + R"(,"eos":)" + std::to_string(llama_vocab_eos(vocabulary)) + "}";
+    ids.resize(std::max(llama_tokenize(vocabulary, text.data(), static_cast<int>(text.size()),
+                                       ids.data(), static_cast<int>(ids.size()), true, true),
+                        0));
+    return R"({"ids":)" + list(ids) + R"(,"bos":)" + std::to_string(llama_vocab_bos(vocabulary)) +
+           R"(,"eos":)" + std::to_string(llama_vocab_eos(vocabulary)) + "}";
   }
 
   std::string start(int prompt, int room) {
@@ -337,14 +370,16 @@ class Server {
       out_.write(reinterpret_cast<const char*>(llama_get_logits(context)), count * width * 4);
     }
     llama_batch_free(batch);
-    return R"({"width":)" + std::to_string(width) + R"(,"kernels":)" + list(kernels_.results) + R"(,"nodes":)" + nodes(true) + "}";
+    return R"({"width":)" + std::to_string(width) + R"(,"kernels":)" + list(kernels_.results) +
+           R"(,"nodes":)" + nodes(true) + "}";
   }
 
   std::string nodes(bool only_cached) {
     std::vector<std::string> entries;
     for (const Trace::Node& node : trace_.nodes) {
       if (only_cached && !node.cached) continue;
-      const std::int64_t offset = node.values.empty() ? -1 : static_cast<std::int64_t>(out_.tellp());
+      const std::int64_t offset =
+          node.values.empty() ? -1 : static_cast<std::int64_t>(out_.tellp());
       entries.push_back(node.described + R"(,"offset":)" + std::to_string(offset) + "}");
       out_.write(reinterpret_cast<const char*>(node.values.data()), std::ssize(node.values) * 4);
     }
@@ -380,7 +415,8 @@ int main(int count, char** arguments) {
   }).detach();
   Server server(arguments);
   std::vector<int> numbers;
-  for (int number = 0; std::fscanf(requests, " %*[[,]%d", &number) == 1;) {  // NOLINT(*-unchecked-string-to-number-conversion)
+  for (int number = 0; std::fscanf(requests, " %*[[,]%d", &number) ==
+                       1;) {  // NOLINT(*-unchecked-string-to-number-conversion)
     numbers.push_back(number);
     const int next = std::fgetc(requests);
     if (next != ']') {
@@ -391,7 +427,8 @@ int main(int count, char** arguments) {
     try {
       reply = server.answer(numbers[0], {numbers.begin() + 1, numbers.end()});
     } catch (const std::exception& error) {
-      reply = R"({"error":{"what":"llama.cpp cannot run the model","note":)" + as_json(error.what()) + "}}";
+      reply = R"({"error":{"what":"llama.cpp cannot run the model","note":)" +
+              as_json(error.what()) + "}}";
     }
     numbers.clear();
     if (dprintf(kSocket, "%s\n", reply.c_str()) < 0) break;

@@ -11,6 +11,8 @@ enum class Verdict : std::uint8_t { pass, fail, inconclusive };
 
 // 0, 1 and 3; a run that throws Error exits with 2.
 int exit_code(Verdict verdict);
+// "pass", "fail" or "inconclusive".
+const char* verdict_name(Verdict verdict);
 
 // A number an engineer needs for the fix, such as {"factor", 5.657}.
 struct Parameter {
@@ -84,6 +86,19 @@ struct Preflight {
   std::vector<std::string> settings;   // config and tokenizer values that differ
 };
 
+// How a check went that repeats an earlier one.
+struct Repeat {
+  struct Stage {
+    std::string name;
+    std::optional<Verdict> verdict;  // empty if it was not run
+  };
+  std::vector<Stage> stages;  // the few-layer gate, the whole model and the test
+  std::vector<Fault> fixed;
+  std::vector<Fault> remaining;
+  std::vector<Fault> added;
+  std::vector<Fault> unchecked;  // earlier ones, in a place that this run did not reach
+};
+
 struct Report {
   std::string command;
   Verdict verdict = Verdict::inconclusive;
@@ -95,6 +110,7 @@ struct Report {
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
   std::optional<Preflight> preflight;
+  std::optional<Repeat> again;
   std::string engine = "ONNX";  // whose nodes the faults name
 };
 

@@ -171,9 +171,13 @@ bool Localizer::only_lacks_past(const Divergence& found) const {
     for (const ValueId input : at_.graph.operations[index].inputs) {
       const Value& value = at_.graph.values[input];
       if (!value.is_past() || at_.graph.operations[index].is({"cat"})) continue;
-      const Change lost = found.context.with(input, make_tensor(value.shape, std::vector<float>(element_count(value.shape))));
+      const Change lost = found.context.with(
+          input, make_tensor(value.shape, std::vector<float>(element_count(value.shape))));
       const auto result = at_.replay.attempt(found.end.value, lost);
-      if (result && at_.judge.judge(found.end.value, *result, found.end.tensor, found.uncertainty, lost).agrees()) return true;
+      if (result &&
+          at_.judge.judge(found.end.value, *result, found.end.tensor, found.uncertainty, lost)
+              .agrees())
+        return true;
     }
   }
   return false;

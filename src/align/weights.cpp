@@ -131,7 +131,9 @@ void WeightMap::pair_up(ValueId value, Samples& samples) {
   for (const bool parts : {false, true}) {
     for (const onnx::StoredWeight& stored : stored_) {
       // What the graph itself computes on is a part of a derived weight, not that weight.
-      if (described.producer >= 0 && stored.computed_on && std::ranges::count(pairs_, &stored, &WeightPair::stored) > 0) continue;
+      if (described.producer >= 0 && stored.computed_on &&
+          std::ranges::count(pairs_, &stored, &WeightPair::stored) > 0)
+        continue;
       for (const Layout& layout : weight_layouts(stored.shape, own.shape, parts)) {
         auto [theirs, fresh] = samples.try_emplace({&stored, layout, matrix});
         if (fresh)

@@ -57,7 +57,10 @@ class Check {
   Judged check_part(const Part& part) {
     const int most =
         std::max(request_.decode.value_or(kUsualSteps), request_.sweep ? kSweepSteps : 0);
-    const std::unique_ptr<Subject> subject = gguf::looks_like_file(part.file) ? make_gguf_subject(request_, sources_, most, arena_, reference_) : make_onnx_subject(request_, part, most, arena_, reference_);
+    const std::unique_ptr<Subject> subject =
+        gguf::looks_like_file(part.file)
+            ? make_gguf_subject(request_, sources_, most, arena_, reference_)
+            : make_onnx_subject(request_, part, most, arena_, reference_);
     Judged judged;
     const auto report_crash = [&](const std::string& what) {
       judged.report.faults = {subject->explain_crash(what)};
@@ -80,12 +83,15 @@ class Check {
   // A candidate with room for one row takes the prompts in turn.
   [[nodiscard]] std::size_t turns(const Subject& subject) const {
     const bool one_row = std::ranges::any_of(subject.inputs(false), [](const onnx::Port& input) {
-      return input.name == "input_ids" && input.shape && !input.shape->empty() && input.shape->front().size == 1;
+      return input.name == "input_ids" && input.shape && !input.shape->empty() &&
+             input.shape->front().size == 1;
     });
     return one_row ? std::max<std::size_t>(sources_.request.prompts.size(), 1) : 1;
   }
 
-  [[nodiscard]] bool has_more(const Subject& subject) const { return steps_ > 0 || request_.sweep || turns(subject) > 1; }
+  [[nodiscard]] bool has_more(const Subject& subject) const {
+    return steps_ > 0 || request_.sweep || turns(subject) > 1;
+  }
 
   PreparedInputs prepare(const Subject& subject, std::size_t turn) {
     InputSources sources = sources_;

@@ -34,20 +34,26 @@ constexpr auto kSettings = std::to_array<Setting>({
 
 }  // namespace
 
-std::vector<WrongSetting> wrong_settings(const gguf::File& file, const std::map<std::string, double>& config, bool cut) {
+std::vector<WrongSetting> wrong_settings(const gguf::File& file,
+                                         const std::map<std::string, double>& config, bool cut) {
   std::vector<WrongSetting> wrong;
   for (const Setting& setting : kSettings) {
-    const auto theirs = file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), setting.key));
+    const auto theirs =
+        file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), setting.key));
     if (theirs == file.numbers.end() || (cut && setting.key == "block_count")) continue;
     // A config may have a value for each kind of layer, or each tower.
     std::string text;
     bool agrees = false;
     for (const auto& [name, ours] : config) {
-      if (std::ranges::count(setting.names, std::string_view(name).substr(name.rfind('.') + 1)) == 0) continue;
+      if (std::ranges::count(setting.names, std::string_view(name).substr(name.rfind('.') + 1)) ==
+          0)
+        continue;
       agrees |= std::abs(ours - theirs->second) <= 1e-6 * std::abs(ours);
-      text = fmt::format("the GGUF's {} is {:g}, and the config's {} is {:g}", theirs->first, theirs->second, name, ours);
+      text = fmt::format("the GGUF's {} is {:g}, and the config's {} is {:g}", theirs->first,
+                         theirs->second, name, ours);
     }
-    if (!agrees && !text.empty()) wrong.push_back({std::string(setting.key), text, std::string(setting.cause)});
+    if (!agrees && !text.empty())
+      wrong.push_back({std::string(setting.key), text, std::string(setting.cause)});
   }
   return wrong;
 }
@@ -66,7 +72,11 @@ void report_settings(const std::vector<WrongSetting>& settings, Report& report) 
     if (cause.empty() || (located && cause == "head-mapping")) {
       report.warnings.push_back(text);
     } else {
-      report.faults.push_back({.modules = {""}, .node = key, .cause = cause, .summary = "a setting differs, though no pass showed it", .explanation = text});
+      report.faults.push_back({.modules = {""},
+                               .node = key,
+                               .cause = cause,
+                               .summary = "a setting differs, though no pass showed it",
+                               .explanation = text});
     }
   }
 }

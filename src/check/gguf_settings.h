@@ -16,7 +16,8 @@ struct WrongSetting {
 };
 
 // With `cut`, the reference has fewer layers on purpose.
-std::vector<WrongSetting> wrong_settings(const gguf::File& file, const std::map<std::string, double>& config, bool cut);
+std::vector<WrongSetting> wrong_settings(const gguf::File& file,
+                                         const std::map<std::string, double>& config, bool cut);
 
 // Ties each to the fault that it caused. One that these inputs did not show is a fault of its own.
 void report_settings(const std::vector<WrongSetting>& settings, Report& report);

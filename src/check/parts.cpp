@@ -76,10 +76,10 @@ std::vector<Part> genai_parts(const fs::path& folder) {
 }  // namespace
 
 bool is_model_folder(const fs::path& path) {
-  if (is_file(path / kGenaiConfig)) return true;
   std::error_code ignored;
-  return fs::is_directory(path, ignored) && !fs::exists(path / "test_data_set_0", ignored) &&
-         !optimum_parts(path).empty();
+  if (!fs::is_directory(path, ignored) || fs::exists(path / "test_data_set_0", ignored))
+    return false;
+  return is_file(path / kGenaiConfig) || !optimum_parts(path).empty();
 }
 
 std::vector<Part> parts_of(const fs::path& candidate) {

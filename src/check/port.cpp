@@ -142,8 +142,8 @@ PortResult check_port(Reference& reference, Ort* engine, const ExactGraph& exact
     if (!divergence.local)
       result.unjudged.push_back("the operations after " + finding.fault.modules[0]);
     if (const Tensor* actual = stepper.find(divergence.end.name);
-        engine != nullptr && divergence.local && !divergence.nodes.empty() && actual->size() >= divergence.own.size() &&
-        !divergence.only_in_cache) {
+        engine != nullptr && divergence.local && !divergence.nodes.empty() &&
+        actual->size() >= divergence.own.size() && !divergence.only_in_cache) {
       const auto is_start = [&](const std::string& name) {
         return std::ranges::count(divergence.nodes, flow.value(name).producer) == 0;
       };

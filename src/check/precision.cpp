@@ -99,9 +99,11 @@ double PrecisionAudit::excess(const std::string& tensor) const {
 }
 
 // Converters often leave a cast down and up again between two nodes that they keep in fp32.
-std::optional<DType> PrecisionAudit::angle_type(const onnx::Flow& flow, const onnx::Node& node) const {
+std::optional<DType> PrecisionAudit::angle_type(const onnx::Flow& flow,
+                                                const onnx::Node& node) const {
   if (!onnx::is_one_of(node, {"Sin", "Cos"})) return std::nullopt;
-  for (const onnx::Node* reader = &node; reader != nullptr && (reader == &node || onnx::is_movement(*reader));
+  for (const onnx::Node* reader = &node;
+       reader != nullptr && (reader == &node || onnx::is_movement(*reader));
        reader = flow.producer(reader->input(0))) {
     const auto narrow = graph_->narrow.find(reader->input(0));
     if (narrow != graph_->narrow.end()) return onnx::dtype_of(narrow->second);

@@ -33,14 +33,16 @@ class PrecisionAudit {
 
   // Whether the tensor comes from angles that the graph rounds to a narrow type.
   [[nodiscard]] bool has_narrow_angles(const onnx::Flow& flow, const onnx::Node& node) const {
- return angle_type(flow, node).has_value(); }
+    return angle_type(flow, node).has_value();
+  }
 
   std::vector<EngineFinding> findings;
   std::vector<TensorCost> costs;
   std::vector<std::pair<std::string, double>> too_large;  // in execution order
 
  private:
-  [[nodiscard]] std::optional<DType> angle_type(const onnx::Flow& flow, const onnx::Node& node) const;
+  [[nodiscard]] std::optional<DType> angle_type(const onnx::Flow& flow,
+                                                const onnx::Node& node) const;
   void audit_quantizer(const Stepper& stepper, const onnx::Node& node);
   void audit_angles(const Stepper& stepper, const onnx::Node& node);
 

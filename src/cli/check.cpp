@@ -1,10 +1,13 @@
 // driftline check REFERENCE CANDIDATE
 #include <limits>
 #include <memory>
+#include <nlohmann/json.hpp>
 
+#include "check/again.h"
 #include "cli/gate_options.h"
 #include "cli/model_options.h"
 #include "driftline/error.h"
+#include "report/json_report.h"
 
 namespace driftline {
 namespace {
@@ -17,6 +20,7 @@ struct Arguments {
   std::string candidate;
   std::string reproducer;
   std::string llama_cpp;
+  std::string again;
   int decode = kNoCount;
   int layers = kNoCount;
   GateOptions gate;
@@ -36,13 +40,16 @@ Command check_command() {
   CheckRequest& request = arguments->request;
   Command command{
       "check",
-      "Find the operation where an ONNX port goes wrong, and why",
+      "Find the operation where a port goes wrong, and why",
       "  driftline check distilbert/distilgpt2 model.onnx\n"
       "  driftline check ./checkpoint model.onnx --prompt \"The capital of France is\"\n"
+      "  driftline check ./checkpoint model.gguf --layers 2 --decode 16 --json first.json\n"
+      "  driftline check ./checkpoint fixed.gguf --again first.json\n"
       "  driftline check net.py:build net.onnx --inputs inputs.npz --reproducer bug/",
       {{"REFERENCE", &request.reference.name, "",
         "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
-       {"CANDIDATE", &arguments->candidate, "", "An ONNX file"}}};
+       {"CANDIDATE", &arguments->candidate, "",
+        "An ONNX file, an exporter's folder, or a GGUF file"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);
   command.options.insert(
       command.options.end(),
@@ -50,15 +57,19 @@ Command check_command() {
         "Decode steps to check after the prefill (default: 4 if the candidate has a cache)"},
        {"--layers", &arguments->layers, "N",
         "Cut both sides to their first N layers, final norm and head"},
-       {"--llama-cpp", &arguments->llama_cpp, "PREFIX", "The llama.cpp that runs a GGUF file (default: the one on PATH)"},
-{"--sweep", &request.sweep, "",
+       {"--llama-cpp", &arguments->llama_cpp, "PREFIX",
+        "The llama.cpp that runs a GGUF file (default: the one on PATH)"},
+       {"--sweep", &request.sweep, "",
         "Also try many lengths and paddings, and report the smallest input that fails"},
+       {"--again", &arguments->again, "REPORT",
+        "Repeat the check that wrote this --json report: few layers, whole model, then its test"},
        {"--reproducer", &arguments->reproducer, "DIR",
         "Write the first fault's subgraph, its test data and a script there"}});
   arguments->gate.add_to(command.options);
   command.inputs = [arguments] {
-    return arguments->gate.with_files(files_read(
-        {arguments->request.reference.name, arguments->candidate}, arguments->request.inputs));
+    return arguments->gate.with_files(
+        files_read({arguments->request.reference.name, arguments->candidate, arguments->again},
+                   arguments->request.inputs));
   };
   command.run = [arguments](const CommonOptions& common) {
     CheckRequest full = arguments->request;
@@ -80,9 +91,19 @@ Command check_command() {
             .help("name another folder");
       }
     }
-    Report report = check(full);
-    add_tests(contract, full.candidate, full.engine.timeout, report);
-    return finish(report, common);
+    Repeated result;
+    if (arguments->again.empty()) {
+      result.report = check(full);
+      result.request = request_json(full, contract);
+      add_tests(contract, full.candidate, full.engine.timeout, result.report);
+    } else {
+      result = check_again(arguments->again, full, contract);
+    }
+    print_report(result.report, common);
+    Json json = report_json(result.report);
+    json["request"] = result.request;
+    if (!common.json.empty()) write_json(common.json, json);
+    return exit_code(result.report.verdict);
   };
   return command;
 }

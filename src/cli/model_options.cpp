@@ -1,7 +1,9 @@
 #include "cli/model_options.h"
 
+#include "check/parts.h"
 #include "driftline/error.h"
 #include "graph/read.h"
+#include "report/json_report.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -46,6 +48,11 @@ std::vector<std::filesystem::path> files_read(const std::vector<std::string>& mo
   paths.insert(paths.end(), inputs.sounds.begin(), inputs.sounds.end());
   for (const std::string& model : models) {
     paths.insert(paths.end(), {model, model.substr(0, model.rfind(':'))});
+    if (std::error_code ignored; is_model_folder(model)) {
+      for (const auto& entry : std::filesystem::directory_iterator(model, ignored)) {
+        if (!is_json_report(entry.path())) paths.push_back(entry.path());
+      }
+    }
     if (!onnx::looks_like_model(model)) continue;
     try {
       for (const auto& file : onnx::read_model(model).files) paths.push_back(file->path());

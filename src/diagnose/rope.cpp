@@ -102,11 +102,14 @@ void try_own_tables(Inquiry& inquiry, const Rotaries& rotaries, const Propose& p
 }  // namespace
 
 void suspect_rope(Inquiry& inquiry, const Propose& propose) {
-  if (const Rotaries done(inquiry, true); !done.empty() &&
-      done.propose(propose, {.amplitude = std::pow(done.amplitude(), -2), .backwards = true},
-                   {.summary = inquiry.found.only_in_cache ? "keys are cached before their rotation" : "values are read before their rotation",
-                    .explanation = "the rotated ones are right, and are not the ones used here",
-                    .repair = "the rotation undone"}))
+  if (const Rotaries done(inquiry, true);
+      !done.empty() &&
+      done.propose(
+          propose, {.amplitude = std::pow(done.amplitude(), -2), .backwards = true},
+          {.summary = inquiry.found.only_in_cache ? "keys are cached before their rotation"
+                                                  : "values are read before their rotation",
+           .explanation = "the rotated ones are right, and are not the ones used here",
+           .repair = "the rotation undone"}))
     return;
   const Rotaries rotaries(inquiry);
   if (rotaries.empty() || try_fixed_variants(rotaries, propose) ||

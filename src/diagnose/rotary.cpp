@@ -100,7 +100,8 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
     const std::int64_t half = width / 2;
     std::vector<std::pair<double, double>> turned;
     for (std::size_t i = 0; i < table.angles.size(); ++i) {
-      const double angle = (variant.backwards ? -table.angles[i] : table.angles[i]) + variant.extra_angle(table.turns[i]);
+      const double angle = (variant.backwards ? -table.angles[i] : table.angles[i]) +
+                           variant.extra_angle(table.turns[i]);
       turned.emplace_back(std::cos(angle) * table.amplitude * variant.amplitude,
                           std::sin(angle) * table.amplitude * variant.amplitude);
     }

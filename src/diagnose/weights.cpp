@@ -25,15 +25,19 @@ void name_permutation(const StandIn& stand_in, Fault& fault) {
     std::pair<double, double> nearest{0.1 * std::inner_product(row, row + width, row, 0.0), -1};
     for (std::int64_t other = 0; other < shape[0]; ++other) {
       double error = 0;
-      for (std::int64_t i = 0; i < width && error <= nearest.first; ++i) error += std::pow(row[i] - ours[(other * width) + i], 2);
+      for (std::int64_t i = 0; i < width && error <= nearest.first; ++i)
+        error += std::pow(row[i] - ours[(other * width) + i], 2);
       nearest = std::min(nearest, {error, static_cast<double>(other)});
     }
     if (nearest.second < 0) return;
     order.push_back(nearest.second);
   }
-  if (std::ranges::is_sorted(order) || std::set(order.begin(), order.end()).size() < order.size()) return;
+  if (std::ranges::is_sorted(order) || std::set(order.begin(), order.end()).size() < order.size())
+    return;
   fault.summary = "the weight's rows are in another order";
-  fault.explanation = fmt::format("{} holds the right rows, permuted, as when heads are counted wrongly", stand_in.stored->name);
+  fault.explanation =
+      fmt::format("{} holds the right rows, permuted, as when heads are counted wrongly",
+                  stand_in.stored->name);
   fault.parameters = {{"permutation", order}};
 }
 

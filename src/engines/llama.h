@@ -33,8 +33,8 @@ struct KernelSample {
 };
 
 struct LlamaPass {
-  Tensor real;   // logits, [1, tokens, vocabulary], with llama.cpp's defaults
-  Tensor exact;  // with fp32 weights and cache, and plain attention
+  Tensor real;                         // logits, [1, tokens, vocabulary], with llama.cpp's defaults
+  Tensor exact;                        // with fp32 weights and cache, and plain attention
   std::vector<GgmlNode> cache_writes;  // of the exact run
   std::vector<KernelSample> kernels;
 };

@@ -16,22 +16,25 @@ constexpr std::uint32_t kString = 8;
 constexpr std::uint32_t kArray = 9;
 
 // By the number of a setting's type; the two above have stand-ins.
-constexpr std::array kNumberTypes{DType::u8,      DType::i8, DType::u16, DType::i16, DType::u32, DType::i32, DType::f32,
-                                  DType::boolean, DType::u8, DType::u8,  DType::u64, DType::i64, DType::f64};
+constexpr std::array kNumberTypes{DType::u8,  DType::i8,  DType::u16,     DType::i16, DType::u32,
+                                  DType::i32, DType::f32, DType::boolean, DType::u8,  DType::u8,
+                                  DType::u64, DType::i64, DType::f64};
 
 // By ggml's number; the gaps are types that were withdrawn.
 constexpr std::array<std::string_view, 41> kTensorTypes{
-    "F32",   "F16",  "Q4_0",  "Q4_1",   "",     "",     "Q5_0",    "Q5_1",   "Q8_0",    "Q8_1",  "Q2_K",
-    "Q3_K",  "Q4_K", "Q5_K",  "Q6_K",   "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
-    "IQ2_S", "IQ4_XS", "I8",  "I16",    "I32",  "I64",  "F64",     "IQ1_M",  "BF16",    "",      "",
-    "",      "TQ1_0", "TQ2_0", "",      "",     "",     "MXFP4",   "NVFP4"};
+    "F32",     "F16",   "Q4_0",   "Q4_1",  "",      "",       "Q5_0", "Q5_1",    "Q8_0",
+    "Q8_1",    "Q2_K",  "Q3_K",   "Q4_K",  "Q5_K",  "Q6_K",   "Q8_K", "IQ2_XXS", "IQ2_XS",
+    "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8",   "I16",     "I32",
+    "I64",     "F64",   "IQ1_M",  "BF16",  "",      "",       "",     "TQ1_0",   "TQ2_0",
+    "",        "",      "",       "MXFP4", "NVFP4"};
 
 std::string read_text(ByteReader& reader, std::string_view what) {
   return std::string(reader.take(reader.little_endian<std::uint64_t>(what), what));
 }
 
 DType number_type(const ByteReader& reader, std::uint32_t type) {
-  if (type >= kNumberTypes.size() || type == kArray) throw reader.damaged("a setting has an unknown type");
+  if (type >= kNumberTypes.size() || type == kArray)
+    throw reader.damaged("a setting has an unknown type");
   return kNumberTypes[type];
 }
 
@@ -56,7 +59,8 @@ Entry read_entry(ByteReader& reader) {
   const auto rank = reader.little_endian<std::uint32_t>("a tensor's rank");
   if (rank > 4) throw reader.damaged("a tensor has more than 4 axes");
   Entry entry{.shape = Shape(rank)};
-  for (std::uint32_t axis = rank; axis-- > 0;) entry.shape[axis] = reader.little_endian<std::int64_t>("a tensor's shape");
+  for (std::uint32_t axis = rank; axis-- > 0;)
+    entry.shape[axis] = reader.little_endian<std::int64_t>("a tensor's shape");
   const auto type = reader.little_endian<std::uint32_t>("a tensor's type");
   const bool known = type < kTensorTypes.size() && !kTensorTypes[type].empty();
   entry.type = known ? std::string(kTensorTypes[type]) : fmt::format("type {}", type);
@@ -65,31 +69,39 @@ Entry read_entry(ByteReader& reader) {
 
 }  // namespace
 
-std::string File::text(const std::string& key) const { return texts.contains(key) ? texts.at(key) : ""; }
+std::string File::text(const std::string& key) const {
+  return texts.contains(key) ? texts.at(key) : "";
+}
 
 bool looks_like_file(const std::filesystem::path& path) {
   if (lower_case(path.extension().string()) == ".gguf") return true;
   std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored) && MappedFile(path).text().starts_with(kMagic);
+  return std::filesystem::is_regular_file(path, ignored) &&
+         MappedFile(path).text().starts_with(kMagic);
 }
 
 File read_file(const std::filesystem::path& path) {
   File file{map_file(path)};
   ByteReader reader(file.mapped->text(), file.mapped, path.string());
-  if (reader.take(kMagic.size(), "the signature") != kMagic) throw reader.damaged("the file is not GGUF");
-  if (const auto version = reader.little_endian<std::uint32_t>("the version"); version != 2 && version != 3)
+  if (reader.take(kMagic.size(), "the signature") != kMagic)
+    throw reader.damaged("the file is not GGUF");
+  if (const auto version = reader.little_endian<std::uint32_t>("the version");
+      version != 2 && version != 3)
     throw reader.damaged(fmt::format("GGUF version {} is not known", version));
   const auto tensors = reader.little_endian<std::uint64_t>("the count of tensors");
   const auto settings = reader.little_endian<std::uint64_t>("the count of settings");
-  if (std::max(tensors, settings) > kMaxEntries) throw reader.damaged(fmt::format("the file has more than {} entries", kMaxEntries));
+  if (std::max(tensors, settings) > kMaxEntries)
+    throw reader.damaged(fmt::format("the file has more than {} entries", kMaxEntries));
   for (std::uint64_t i = 0; i < settings; ++i) read_setting(reader, file);
   std::map<std::string, std::uint64_t> offsets;
   for (std::uint64_t i = 0; i < tensors; ++i) {
     const std::string name = read_text(reader, "a tensor's name");
     file.tensors[name] = read_entry(reader);
-    offsets[name] = std::min(reader.little_endian<std::uint64_t>("a tensor's offset"), reader.size());
+    offsets[name] =
+        std::min(reader.little_endian<std::uint64_t>("a tensor's offset"), reader.size());
   }
-  const double wanted = file.numbers.contains("general.alignment") ? file.numbers["general.alignment"] : 32;
+  const double wanted =
+      file.numbers.contains("general.alignment") ? file.numbers["general.alignment"] : 32;
   if (!(wanted >= 1 && wanted <= 1 << 20)) throw reader.damaged("the alignment is out of range");
   const auto alignment = static_cast<std::uint64_t>(wanted);
   const std::uint64_t start = (reader.offset() + alignment - 1) / alignment * alignment;
@@ -98,14 +110,16 @@ File read_file(const std::filesystem::path& path) {
     if (const auto dtype = dtype_from_name(lower_case(entry.type))) {
       entry.floats = reader.tensor(name, *dtype, entry.shape);
     } else {
-      reader.take(element_count(entry.shape) / 8 * (code_bits(entry.type) - 1), "tensor " + quote(name));
+      reader.take(element_count(entry.shape) / 8 * (code_bits(entry.type) - 1),
+                  "tensor " + quote(name));
     }
   }
   return file;
 }
 
 int code_bits(const std::string& type) {
-  const std::size_t digit = type.starts_with("type") ? std::string::npos : type.find_first_of("12345678");
+  const std::size_t digit =
+      type.starts_with("type") ? std::string::npos : type.find_first_of("12345678");
   return digit == std::string::npos ? 2 : std::max(type[digit] - '0', 2);
 }
 

@@ -14,8 +14,8 @@ namespace driftline::gguf {
 inline constexpr std::uint64_t kMaxEntries = 1'000'000;  // settings, and tensors
 
 struct Entry {
-  std::string type;  // "F16", "Q4_K", ...
-  Shape shape;       // in PyTorch's order
+  std::string type;              // "F16", "Q4_K", ...
+  Shape shape;                   // in PyTorch's order
   std::optional<Tensor> floats;  // unless it is quantized
 };
 

@@ -91,7 +91,8 @@ class Finder {
         if (flow_.value(node.outputs[0]).basis == Basis::activation) {
           weight.readers.push_back(node.label());
         } else {
-          weight.computed_on |= !is_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
+          weight.computed_on |=
+              !is_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
           waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
         }
       }
@@ -274,7 +275,8 @@ Floats StoredWeight::steps() const {
   std::vector<float> values = Floats(*q.decoded).copy();
   std::vector<float> least(group_count());
   for (std::int64_t group = 0; group < std::ssize(least); ++group) {
-    const auto block = std::span(values).subspan(group * q.block, std::min(q.block, q.length - (group * q.block)));
+    const auto block =
+        std::span(values).subspan(group * q.block, std::min(q.block, q.length - (group * q.block)));
     std::ranges::replace_if(block, [](float value) { return std::isnan(value); }, 0);
     std::ranges::sort(block);
     for (std::size_t i = 1; i < block.size(); ++i) {

@@ -152,16 +152,19 @@ class Comparison {
         steps[*group] = std::max<double>(steps[*group], std::abs(value)), ++group;
     }
     for (std::size_t group = 0; group < steps.size(); ++group) {
-      steps[group] = quantization.bits == kBiasBits
-  ? std::min(std::abs(quantization.scales.at(static_cast<std::int64_t>(group))), kCoarsestBias * largest)
-  : 2 * steps[group] / levels(quantization);
-}
+      steps[group] =
+          quantization.bits == kBiasBits
+              ? std::min(std::abs(quantization.scales.at(static_cast<std::int64_t>(group))),
+                         kCoarsestBias * largest)
+              : 2 * steps[group] / levels(quantization);
+    }
     return steps;
   }
 
   static double levels(const onnx::Quantization& quantization) {
-    return !quantization.decoded && is_float(quantization.codes.dtype) ? 4 / rounding_step(quantization.codes.dtype)
-                                              : std::ldexp(1, quantization.bits) - 1;
+    return !quantization.decoded && is_float(quantization.codes.dtype)
+               ? 4 / rounding_step(quantization.codes.dtype)
+               : std::ldexp(1, quantization.bits) - 1;
   }
 
   const onnx::StoredWeight& stored_;

@@ -14,11 +14,6 @@ Json or_null(const std::optional<T>& value) {
 
 Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-const char* verdict_name(Verdict verdict) {
-  if (verdict == Verdict::pass) return "pass";
-  return verdict == Verdict::fail ? "fail" : "inconclusive";
-}
-
 Json fault_json(const Fault& fault) {
   Json parameters = Json::object();
   for (const auto& [name, values] : fault.parameters) {
@@ -44,6 +39,23 @@ Json fault_json(const Fault& fault) {
           {"input", or_null(fault.input)}};
 }
 
+Json faults_json(const std::vector<Fault>& faults) {
+  Json entries = Json::array();
+  for (const Fault& fault : faults) entries.push_back(fault_json(fault));
+  return entries;
+}
+
+Json repeat_json(const Repeat& repeat) {
+  Json stages = Json::array();
+  for (const auto& [name, verdict] : repeat.stages)
+    stages.push_back({{"name", name}, {"verdict", verdict ? verdict_name(*verdict) : "not run"}});
+  return {{"stages", stages},
+          {"fixed", faults_json(repeat.fixed)},
+          {"remaining", faults_json(repeat.remaining)},
+          {"new", faults_json(repeat.added)},
+          {"unchecked", faults_json(repeat.unchecked)}};
+}
+
 Json preflight_json(const Preflight& preflight) {
   const auto files = [](const std::vector<FileDigest>& digests) {
     Json entries = Json::array();
@@ -67,8 +79,6 @@ Json preflight_json(const Preflight& preflight) {
 }  // namespace
 
 Json report_json(const Report& report) {
-  Json faults = Json::array();
-  for (const Fault& fault : report.faults) faults.push_back(fault_json(fault));
   Json outputs = Json::array();
   for (const OutputAgreement& output : report.outputs) {
     outputs.push_back({{"name", output.name},
@@ -82,7 +92,7 @@ Json report_json(const Report& report) {
   }
   return {{"schema", kJsonSchema},
           {"verdict", verdict_name(report.verdict)},
-          {"faults", faults},
+          {"faults", faults_json(report.faults)},
           {"coverage",
            {{"compared", report.coverage.compared},
             {"unmatched", report.coverage.unmatched},
@@ -95,7 +105,8 @@ Json report_json(const Report& report) {
           {"costs", costs},
           {"warnings", report.warnings},
           {"notes", report.notes},
-          {"preflight", report.preflight ? preflight_json(*report.preflight) : Json()}};
+          {"preflight", report.preflight ? preflight_json(*report.preflight) : Json()},
+          {"again", report.again ? repeat_json(*report.again) : Json()}};
 }
 
 Json error_json(const Error& error) {

@@ -1,9 +1,11 @@
 #include "report/terminal.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <span>
 
@@ -60,9 +62,12 @@ std::string place_of(const Fault& fault, const Report& report) {
   return place;
 }
 
+std::string place_name(const Fault& fault) {
+  return fault.modules.empty() || fault.modules[0].empty() ? "the model" : fault.modules[0];
+}
+
 void add_fault(Page& page, const Fault& fault, const Report& report) {
-  const bool named = !fault.modules.empty() && !fault.modules[0].empty();
-  page.heading(kBold, named ? fault.modules[0] : "the model", ": " + fault.summary);
+  page.heading(kBold, place_name(fault), ": " + fault.summary);
   page.line("  --> ", place_of(fault, report));
   if (fault.modules.size() > 1) {
     page.line("  also in: ", listed(std::span(fault.modules).subspan(1), 2));
@@ -84,7 +89,17 @@ void add_fault(Page& page, const Fault& fault, const Report& report) {
 }
 
 void add_outputs(Page& page, std::span<const OutputAgreement> outputs) {
-  for (const OutputAgreement& output : outputs.first(std::min(outputs.size(), kOutputsShown))) {
+  // A cache has scores of outputs, so beyond the first, the worst are shown.
+  std::vector<OutputAgreement> shown(outputs.begin(), outputs.end());
+  if (shown.size() > kOutputsShown) {
+    std::ranges::stable_sort(shown.begin() + 1, shown.end(), std::greater<>(),
+                             [](const OutputAgreement& output) {
+                               return std::pair(output.kl.has_value(),
+                                                std::isnan(output.error) ? HUGE_VAL : output.error);
+                             });
+    shown.resize(kOutputsShown);
+  }
+  for (const OutputAgreement& output : shown) {
     std::string text =
         fmt::format("{}: error {} end to end", output.name, scientific(output.error));
     if (output.kl) text += ", KL " + scientific(*output.kl);
@@ -100,7 +115,27 @@ void add_costs(Page& page, std::span<const PrecisionCost> costs) {
   }
 }
 
+void add_repeat(Page& page, const Repeat& repeat) {
+  for (const auto& [label, faults] : {std::pair("fixed: ", &repeat.fixed),
+                                      {"remains: ", &repeat.remaining},
+                                      {"new: ", &repeat.added},
+                                      {"not reached: ", &repeat.unchecked}}) {
+    for (const Fault& fault : std::span(*faults).first(std::min(faults->size(), kFaultsShown)))
+      page.line(label, place_name(fault) + ": " + fault.summary);
+  }
+  std::vector<std::string> stages;
+  for (const auto& [name, verdict] : repeat.stages)
+    stages.push_back(fmt::format("{} ({})", name, verdict ? verdict_name(*verdict) : "not run"));
+  page.line("stages: ", fmt::format("{}", fmt::join(stages, ", ")));
+  page.blank();
+}
+
 }  // namespace
+
+const char* verdict_name(Verdict verdict) {
+  if (verdict == Verdict::pass) return "pass";
+  return verdict == Verdict::fail ? "fail" : "inconclusive";
+}
 
 int exit_code(Verdict verdict) {
   if (verdict == Verdict::pass) return 0;
@@ -114,6 +149,7 @@ std::string render_terminal(const Report& report, bool colour) {
   if (report.verdict == Verdict::fail) page.heading(kRed, "FAIL", headline);
   if (report.verdict == Verdict::inconclusive) page.heading(kYellow, "INCONCLUSIVE", headline);
   page.blank();
+  if (report.again) add_repeat(page, *report.again);
   for (std::size_t i = 0; i < std::min(report.faults.size(), kFaultsShown); ++i) {
     add_fault(page, report.faults[i], report);
   }

@@ -1,0 +1,244 @@
+#include "check/again.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "check/json_file.h"
+#include "check/preflight.h"
+#include "support/process.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kLimits{std::pair("max_kl", &Gate::max_kl),
+                             std::pair("max_error", &Gate::max_error),
+                             std::pair("min_top1", &Gate::min_top1)};
+
+// A folder or file.py:function by its absolute path; a hub id as it is.
+std::string lasting_name(const std::string& name) {
+  std::error_code ignored;
+  const std::string path = fs::exists(name, ignored) ? name : name.substr(0, name.rfind(':'));
+  return fs::exists(path, ignored) ? fs::canonical(path).string() + name.substr(path.size()) : name;
+}
+
+// Of the inputs file, then each image and sound. A trace is a folder, and goes by all its files.
+std::vector<std::string> hashes_of(const InputRequest& inputs) {
+  std::vector<fs::path> paths;
+  if (fs::is_directory(inputs.file)) {
+    std::ranges::copy_if(fs::directory_iterator(inputs.file), std::back_inserter(paths),
+                         [](const auto& entry) { return entry.is_regular_file(); });
+    std::ranges::sort(paths);
+  } else if (!inputs.file.empty()) {
+    paths.emplace_back(inputs.file);
+  }
+  paths.insert(paths.end(), inputs.images.begin(), inputs.images.end());
+  paths.insert(paths.end(), inputs.sounds.begin(), inputs.sounds.end());
+  std::vector<std::string> hashes;
+  for (const fs::path& path : paths) hashes.push_back(digest(MappedFile(path)).xxh128);
+  return hashes;
+}
+
+Error refusal(const std::string& what) {
+  return Error("--again repeats the earlier check, and " + what)
+      .help("leave that out, or run a new check without --again");
+}
+
+void restore_inputs(const Json& before, InputRequest& inputs) {
+  const InputRequest earlier{before.at("file"), before.at("prompts"), before.at("images"),
+                             before.at("sounds"), before.at("seed")};
+  if (inputs.seed != 0 && inputs.seed != earlier.seed) throw refusal("this is another seed");
+  if (inputs.file.empty() && inputs.prompts.empty() && inputs.images.empty() &&
+      inputs.sounds.empty())
+    inputs = earlier;
+  inputs.seed = earlier.seed;
+  if (inputs.prompts != earlier.prompts ||
+      hashes_of(inputs) != before.at("xxh128").get<std::vector<std::string>>())
+    throw refusal("these are other inputs")
+        .at(inputs.file)
+        .help("give the very inputs of that check, or run a new one without --again");
+}
+
+void restore(const Json& before, CheckRequest& request, Contract& contract) {
+  if (lasting_name(request.reference.name) != before.at("reference"))
+    throw refusal("that had another reference")
+        .note("it was " + before.at("reference").get<std::string>());
+  if (!request.reference.revision.empty() && request.reference.revision != before.at("revision"))
+    throw refusal("this is another revision");
+  request.reference.revision = before.at("revision");
+  restore_inputs(before.at("inputs"), request.inputs);
+  for (const auto& [key, limit] : kLimits) {
+    if (before.at("gate").at(key).is_null()) continue;
+    const double earlier = before.at("gate").at(key);
+    const double now = (contract.gate.*limit).value_or(earlier);
+    if (limit == &Gate::min_top1 ? now < earlier : now > earlier)
+      throw refusal(fmt::format("{} {:g} is looser than its {:g}", key, now, earlier));
+    contract.gate.*limit = now;
+  }
+  request.gate = contract.gate;
+  for (const std::vector<std::string> test : before.at("tests")) {
+    if (std::ranges::count(contract.tests, test) == 0) contract.tests.push_back(test);
+  }
+  const int layers = before.at("layers");
+  if (request.reference.layers > 0 && request.reference.layers < layers)
+    throw refusal("this is fewer layers");
+  request.reference.layers = std::max(request.reference.layers, layers);
+  request.sweep |= before.at("sweep").get<bool>();
+}
+
+struct Earlier {
+  std::vector<Fault> faults;
+  int steps = 0;
+  bool whole = false;  // whether its faults may be in any layer
+  std::string revision;
+  std::vector<std::string> checkpoint;  // hashes
+};
+
+Earlier read_earlier(const Json& report) {
+  const auto text = [](const Json& value) {
+    return value.is_null() ? "" : value.get<std::string>();
+  };
+  Earlier earlier{.steps = report.at("coverage").at("steps"),
+                  .whole = report.at("request").at("layers") == 0};
+  for (const Json& entry : report.at("faults")) {
+    earlier.faults.push_back({.modules = entry.at("modules"),
+                              .node = text(entry.at("node")),
+                              .step = entry.at("step"),
+                              .input = text(entry.at("input")),
+                              .cause = entry.at("cause"),
+                              .proven = entry.at("proven"),
+                              .summary = entry.at("summary")});
+  }
+  if (const Json& repeat = report.value("again", Json()); !repeat.is_null())
+    earlier.whole |= repeat.at("stages").at(1).at("verdict") != "not run";
+  if (const Json& preflight = report.at("preflight"); !preflight.is_null()) {
+    earlier.revision = text(preflight.at("reference").at("revision"));
+    for (const Json& file : preflight.at("reference").at("files"))
+      earlier.checkpoint.push_back(file.at("xxh128"));
+  }
+  return earlier;
+}
+
+void require_same_checkpoint(const Earlier& earlier, const Report& report) {
+  if (!report.preflight) return;
+  const Preflight& now = *report.preflight;
+  const bool moved = !earlier.revision.empty() && now.revision != earlier.revision;
+  const bool hashed = !earlier.checkpoint.empty() && !now.reference.empty();
+  if (moved || (hashed && !std::ranges::equal(earlier.checkpoint, now.reference, {}, {},
+                                              &FileDigest::xxh128)))
+    throw refusal("the reference's checkpoint has changed since")
+        .help("restore it, or run a new check without --again");
+}
+
+bool is_same_fault(const Fault& a, const Fault& b) {
+  const bool cause = a.cause == b.cause || !a.proven || !b.proven;
+  return cause && std::ranges::find_first_of(a.modules, b.modules) != a.modules.end();
+}
+
+// An earlier fault is fixed only if this run looked where it was.
+void sort_faults(const Earlier& earlier, bool whole, Report& report) {
+  Repeat& repeat = report.again.value();
+  for (const Fault& fault : report.faults) {
+    const bool known = std::ranges::any_of(
+        earlier.faults, [&](const Fault& old) { return is_same_fault(old, fault); });
+    (known ? repeat.remaining : repeat.added).push_back(fault);
+  }
+  for (const Fault& old : earlier.faults) {
+    if (std::ranges::any_of(report.faults,
+                            [&](const Fault& fault) { return is_same_fault(old, fault); }))
+      continue;
+    const bool reached =
+        old.input.empty() ? old.step <= report.coverage.steps : report.faults.empty();
+    const bool looked = report.coverage.compared > 0 && report.coverage.unmatched.empty() &&
+                        (whole || !earlier.whole);
+    (looked && reached ? repeat.fixed : repeat.unchecked).push_back(old);
+  }
+}
+
+}  // namespace
+
+Json request_json(const CheckRequest& request, const Contract& contract) {
+  const auto absolute = [](std::vector<std::string> paths) {
+    for (std::string& path : paths) path = path.empty() ? path : fs::absolute(path).string();
+    return paths;
+  };
+  Json gate;
+  for (const auto& [key, limit] : kLimits)
+    gate[key] = request.gate.*limit ? Json(*(request.gate.*limit)) : Json();
+  const InputRequest& inputs = request.inputs;
+  return {{"version", kRequestVersion},
+          {"reference", lasting_name(request.reference.name)},
+          {"revision", request.reference.revision},
+          {"inputs",
+           {{"file", absolute({inputs.file})[0]},
+            {"prompts", inputs.prompts},
+            {"images", absolute(inputs.images)},
+            {"sounds", absolute(inputs.sounds)},
+            {"seed", inputs.seed},
+            {"xxh128", hashes_of(inputs)}}},
+          {"layers", request.reference.layers},
+          {"decode", request.decode ? Json(*request.decode) : Json()},
+          {"sweep", request.sweep},
+          {"gate", gate},
+          {"tests", contract.tests}};
+}
+
+Repeated check_again(const fs::path& path, CheckRequest request, Contract contract) {
+  const Json file = read_json_file(path);
+  Earlier earlier;
+  try {
+    const Json& before = file.at("request");
+    if (before.at("version") != kRequestVersion)
+      throw Error("the report is of a later version").at(path).help("update driftline");
+    restore(before, request, contract);
+    earlier = read_earlier(file);
+    const int steps =
+        before.at("decode").is_null() ? earlier.steps : before.at("decode").get<int>();
+    if (request.decode && *request.decode < steps) throw refusal("this is fewer decode steps");
+    if (!request.decode && !before.at("decode").is_null()) request.decode = steps;
+  } catch (const Json::exception& error) {
+    throw Error("the file is not the report of a check")
+        .at(path)
+        .note(error.what())
+        .help("give a file that `driftline check --json` wrote");
+  }
+  Repeated result{.request = request_json(request, contract)};
+  if (!earlier.revision.empty()) request.reference.revision = earlier.revision;
+  Report& report = result.report;
+  Repeat repeat{.stages = {{"the first " + counted(request.reference.layers, "layer")},
+                           {"the whole model"},
+                           {"the test"}}};
+  if (request.reference.layers > 0) {
+    report = check(request);
+    require_same_checkpoint(earlier, report);
+    repeat.stages[0].verdict = report.verdict;
+  } else {
+    repeat.stages[0].name = "the few-layer gate";
+  }
+  if (repeat.stages[0].verdict.value_or(Verdict::pass) == Verdict::pass) {
+    request.reference.layers = 0;
+    report = check(request);
+    require_same_checkpoint(earlier, report);
+    repeat.stages[1].verdict = report.verdict;
+  }
+  // A candidate that has lost its cache has no steps to fail.
+  if (report.verdict == Verdict::pass && report.coverage.steps < earlier.steps) {
+    report.verdict = Verdict::inconclusive;
+    report.headline = "no fault found, but the earlier check went through " +
+                      counted(earlier.steps, "decode step");
+  }
+  if (report.verdict == Verdict::pass && !contract.tests.empty()) {
+    for (const auto& test : contract.tests)
+      report.notes.push_back("the test is: " + join_words(test));
+    add_tests(contract, request.candidate, request.engine.timeout, report);
+    repeat.stages[2].verdict = report.verdict;
+  }
+  report.again = repeat;
+  sort_faults(earlier, repeat.stages[1].verdict.has_value(), report);
+  return result;
+}
+
+}  // namespace driftline
