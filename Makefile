@@ -8,7 +8,11 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/$(PRESET)
 TOOLS := VIRTUAL_ENV="$(abspath $(VENV))" PATH="$(abspath $(VENV))/bin:$$PATH"
 PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
+LLAMA_CPP ?= build/llama.cpp
+CHECKOUT := DRIFTLINE_BINARY="$(CURDIR)/$(BUILD)/driftline" PATH="$$PATH:$(abspath $(LLAMA_CPP))/bin"
 CXX_FILES = $(shell find include src tests bench -name '*.cpp' -o -name '*.h')
+
+WORKER := workers/llama_cpp.cpp
 
 .PHONY: build demo test lint format wheel bench corpus test-neon clean
 .NOTPARALLEL:
@@ -17,38 +21,42 @@ build: $(BUILD)/build.ninja
 	$(TOOLS) cmake --build $(BUILD) -j $(JOBS) --target driftline
 
 demo: build $(VENV)/.run
-	DRIFTLINE_BINARY="$(CURDIR)/$(BUILD)/driftline" $(VENV)/bin/driftline demo
+	$(CHECKOUT) $(VENV)/bin/driftline demo
 
-test: $(BUILD)/build.ninja $(VENV)/.run $(VENV)/.test
+test: $(BUILD)/build.ninja $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
 	$(TOOLS) cmake --build $(BUILD) -j $(JOBS)
 	$(BUILD)/driftline_tests
-	DRIFTLINE_BINARY="$(CURDIR)/$(BUILD)/driftline" $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(CHECKOUT) $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
 
-lint: build/lint/build.ninja $(VENV)/.run $(VENV)/.lint
+lint: build/lint/build.ninja $(VENV)/.run $(VENV)/.lint $(LLAMA_CPP)
 	$(TOOLS) ruff format --check .
 	$(TOOLS) ruff check .
-	@$(TOOLS) clang-format --dry-run --Werror $(CXX_FILES)
+	@$(TOOLS) clang-format --dry-run --Werror $(CXX_FILES) $(WORKER)
 	$(VENV)/bin/python -m mypy
 	$(TOOLS) cmake --preset lint >/dev/null
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 	  $(TOOLS) xargs -P $(JOBS) -n 1 clang-tidy -p build/lint --quiet
+	@$(TOOLS) clang-tidy --quiet $(WORKER) -- -std=c++20 -isystem $(LLAMA_CPP)/include
 
 format: $(VENV)/.lint
 	$(TOOLS) ruff format .
-	@$(TOOLS) clang-format -i $(CXX_FILES)
+	@$(TOOLS) clang-format -i $(CXX_FILES) $(WORKER)
 
 wheel: $(VENV)/.created
 	$(PIP) wheel --no-deps --wheel-dir dist .
 
 bench: build $(VENV)/.run $(VENV)/.test
-	for script in compare_speed check_speed real_models engine_bugs/run; do \
+	for script in compare_speed check_speed decode_speed real_models engine_bugs/run; do \
 	  $(VENV)/bin/python bench/$$script.py --driftline $(VENV)/bin/driftline || exit; done
 
-corpus: export DRIFTLINE_BINARY = $(CURDIR)/$(BUILD)/driftline
-corpus: build $(VENV)/.run
-	$(VENV)/bin/python -m bench.corpus build build/corpus
-	$(VENV)/bin/python -m bench.corpus score build/corpus
+corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
+	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus build build/corpus
+	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus score build/corpus
+
+# Where conda-forge has no such build, the tests that need one are skipped, and say so.
+build/llama.cpp: | $(VENV)/.build
+	-$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222 cpu*'
 
 # The NEON kernel's tests on another architecture. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-neon: $(BUILD)/build.ninja

@@ -101,7 +101,7 @@ CASES = (
         drop_bias,
         "offset",
         "stages.2.layers.1.layer.1.normalization",
-        "stages.2/layers/layers.1/layer/layer.1/",
+        "stages.2/layers.1/layer/layer.1/",
         "Conv",
     ),
     Case(

@@ -1,4 +1,4 @@
-"""Ports with a cache, written as an engine's author would, in each convention and with each fault."""
+"""Ports with a cache, as an engine's author would write them: each convention and each fault."""
 
 import warnings
 from dataclasses import dataclass

@@ -1,16 +1,18 @@
-"""The corpus's ports with a cache. Each fault leaves the prefill's logits as they should be."""
+"""The corpus's ports with a cache: ONNX ones whose faults spare the prefill's logits, and GGUF."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from . import decoders
+from . import decoders, gguf_ports
 from .architecture import DECODER, TOKENS, Architecture, load
 from .decoders import Style
 
@@ -26,6 +28,19 @@ ARCHITECTURES = {
         ("mistral", "MistralForCausalLM", _GROUPED | {"sliding_window": PROMPT_TOKENS + 3}),
         ("mamba", "MambaForCausalLM", _MAMBA),
     )
+}
+
+
+# Rows of 256 values are the shortest that the K types take.
+_WIDE = _GROUPED | {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+    "head_dim": 32,
+}
+GGUF_ARCHITECTURES = {
+    name: replace(ARCHITECTURES[name], name=f"gguf-{name}", config=_WIDE)
+    for name in ("llama", "qwen3")
 }
 
 
@@ -107,28 +122,51 @@ def lower(path: Path, precision: str) -> None:
         quantize_dynamic(path, path, weight_type=QuantType.QUInt8)
 
 
+def _write_label(port: Path, precision: str, faults: list[dict[str, object]]) -> None:
+    record = {
+        "split": "generation",
+        "hub_id": None,
+        "precision": precision,
+        "decode": STEPS,
+        "port": port.name,
+        "faults": faults,
+        "passed_gates": {},
+    }
+    port.with_suffix(".json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def _is_wanted(port: Path, only: str, model: Any) -> bool:
+    """Whether the case is still to be built; if so, its reference is saved beside it."""
+    if port.with_suffix(".json").exists() or not fnmatch(f"{port.parent.name}/{port.stem}", only):
+        return False
+    if not (port.parent / "reference").exists():
+        model.save_pretrained(port.parent / "reference")
+    return True
+
+
 def build(folder: Path, only: str) -> None:
     for name, architecture in ARCHITECTURES.items():
-        model, home = load(architecture), folder / architecture.name
+        model = load(architecture)
         for title, style, precision in _cases(name):
-            label = home / f"{title}.json"
-            if label.exists() or not fnmatch(f"{architecture.name}/{title}", only):
-                continue
-            if not (home / "reference").exists():
-                model.save_pretrained(home / "reference")
-            lower(decoders.export(model, style, label.with_suffix(".onnx")), precision)
-            kind = FAULTS.get(style.fault)
-            fault = kind and {
-                "cause": kind.cause,
-                "modules": [blamed(style.fault)],
-                "step": kind.step,
-            }
-            record = {
-                "split": architecture.split,
-                "hub_id": None,
-                "precision": precision,
-                "decode": STEPS,
-                "faults": [fault] if fault else [],
-                "passed_gates": {},
-            }
-            label.write_text(json.dumps(record, indent=1) + "\n")
+            port = folder / architecture.name / f"{title}.onnx"
+            if _is_wanted(port, only, model):
+                lower(decoders.export(model, style, port), precision)
+                kind = FAULTS.get(style.fault)
+                fault = kind and {"cause": kind.cause, "step": kind.step}
+                _write_label(
+                    port, precision, [fault | {"modules": [blamed(style.fault)]}] if fault else []
+                )
+    if not gguf_ports.has_llama_cpp():
+        print("llama.cpp is not on PATH, so no GGUF case was built")
+        return
+    for name, architecture in GGUF_ARCHITECTURES.items():
+        model = load(architecture)
+        faults = ["", *(gguf_ports.FAULTS if name == "llama" else ["rotary-base"])]
+        for kind, fault in itertools.product(("F32", "F16", "Q8_0", "Q4_K_M"), faults):
+            port = folder / architecture.name / f"{fault or 'healthy'}-{kind}.gguf"
+            if _is_wanted(port, only, model):
+                gguf_ports.write(model, port, kind, fault)
+                cause, modules = gguf_ports.FAULTS.get(fault, ("", []))
+                _write_label(
+                    port, "gguf", [{"cause": cause, "modules": [modules]}] if fault else []
+                )

@@ -52,7 +52,8 @@ def _check(name: str, label: Path, case: Record) -> Result:
     import driftline
 
     reference = case["hub_id"] or str(label.parent / "reference")
-    port, inputs = label.with_suffix(".onnx"), label.parent / "inputs.npz"
+    port = label.parent / case.get("port", f"{label.stem}.onnx")
+    inputs = label.parent / "inputs.npz"
     given = inputs if inputs.exists() else None
     start = time.monotonic()
     try:

@@ -46,6 +46,8 @@ class Check {
     Report& report = all.report;
     if (report.preflight) identify_reference(reference_, request_.reference.layers == 0, report);
     merge_into(report, {.notes = reference_.notes()});
+    if (parts_.size() > 1)
+      std::erase_if(report.notes, [](const std::string& note) { return note.ends_with("the rest was not run"); });
     if (request_.reference.layers > 0 && !reference_.stack().empty())
       report.coverage.unexercised.push_back(fmt::format(
           "the layers of {} after the first {}", reference_.stack(), request_.reference.layers));

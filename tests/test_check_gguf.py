@@ -1,0 +1,87 @@
+"""GGUF files, in the llama.cpp that is on PATH."""
+
+import random
+
+import pytest
+import transformers
+from bench.corpus import generation, gguf_ports
+from bench.corpus.architecture import load
+from tokenizers import pre_tokenizers
+
+import driftline as api
+from ports import faults
+
+needs_llama_cpp = pytest.mark.skipif(not gguf_ports.has_llama_cpp(), reason="no llama.cpp on PATH")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load(generation.GGUF_ARCHITECTURES["llama"])
+
+
+@pytest.fixture
+def check(bench, model):
+    def run(kind, fault="", **options):
+        port = gguf_ports.write(model, bench.folder / "port.gguf", kind, fault)
+        return api.check(model, port, threads=1, **options)
+
+    return run
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["F32", "F16", "Q8_0", "Q4_K_M"])
+def test_a_healthy_file_passes_with_its_cost(check, kind):
+    result = check(kind, decode=16, layers=2 if kind == "F16" else None)
+    assert (result.exit_code, result.data["coverage"]["steps"]) == (0, 16), result
+    assert (result.data["outputs"][0]["error"] > 0.05) == (kind == "Q4_K_M")
+    assert not result.data["warnings"]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("fault", gguf_ports.FAULTS)
+def test_a_fault_is_found_under_four_bit_weights(check, fault):
+    result = check("Q4_K_M", fault)
+    ((modules, cause, proven),) = faults(result)
+    assert (cause, set(modules), proven) == (
+        gguf_ports.FAULTS[fault][0],
+        set(gguf_ports.FAULTS[fault][1]),
+        True,
+    )
+    assert ("the GGUF's llama." in result.text) == (cause != "weights")
+    assert ("permutation" in result.data["faults"][0]["parameters"]) == (cause == "weights")
+
+
+@needs_llama_cpp
+def test_a_setting_that_stops_the_load_is_a_fault(check):
+    result = check("F32", "head-count")
+    assert (result.exit_code, faults(result)) == (1, [([""], "head-mapping", False)])
+
+
+@needs_llama_cpp
+def test_token_ids_are_compared_and_prompts_taken_in_turn(bench):
+    words = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]
+    tokenizer = transformers.GPT2Tokenizer({w: i for i, w in enumerate(words)}, [("t", "h")])
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=len(words))
+    model = transformers.LlamaForCausalLM(config)
+    for part in (model, tokenizer):
+        part.save_pretrained(bench.folder / "reference")
+    (bench.folder / "prompts.txt").write_text("the first\nand another\n")
+    for fault, expected in (("", []), ("bos-added", [([""], "preprocessing", True)])):
+        port = gguf_ports.write(model, bench.folder / "port.gguf", "F32", fault, tokenizer)
+        result = api.check(bench.folder / "reference", port, bench.folder / "prompts.txt")
+        assert (faults(result), result.data["coverage"]["trials"]) == (expected, 1), result
+
+
+def test_a_missing_llama_cpp_is_named(check, bench):
+    with pytest.raises(api.Error, match=r"has no llama\.h"):
+        check("F32", llama_cpp=bench.folder)
+
+
+def test_a_truncated_file_is_refused_before_anything_runs(driftline, model, tmp_path):
+    whole = gguf_ports.write(model, tmp_path / "whole.gguf").read_bytes()
+    for length in [0, len(whole) - 64, *random.Random(0).sample(range(3000), 12)]:
+        (tmp_path / "cut.gguf").write_bytes(whole[:length])
+        result = driftline("check", "unused.py:reference", tmp_path / "cut.gguf")
+        assert result.returncode == 2
+        assert "cut.gguf" in result.json["error"]["where"]
