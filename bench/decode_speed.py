@@ -3,8 +3,8 @@
     python bench/decode_speed.py [--only steps|layers] [--driftline COMMAND]
 
 Steps: the time that 64 steps add to a check, over the time that a plain script takes to generate
-them on both sides. Layers: the memory of `--layers 2` on a seeded 4 GB model, over the full check's.
-Exits with 1 if a target is missed.
+them on both sides. Layers: the memory of `--layers 2` on a seeded 4 GB model, over the full
+check's. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -62,9 +62,7 @@ def time_steps(command: str, name: str, folder: Path) -> bool:
     check = [command, "check", name, port, "--threads", 1, "--decode"]
     runs = {steps: measure([*check, steps], 0) for steps in (0, STEPS, 4 * STEPS)}
     print(f"{name}, two rows, one thread")
-    print(
-        f"generating {STEPS} steps on both sides: {steps_alone:.1f} s ({with_prefill:.1f} s with the prefill)"
-    )
+    print(f"generating on both sides: {steps_alone:.1f} s; with the prefill, {with_prefill:.1f} s")
     for steps, (seconds, peak) in runs.items():
         print(f"check --decode {steps:<3} {seconds:6.1f} s {peak / 1e9:6.2f} GB")
     ratio = (runs[STEPS][0] - runs[0][0]) / steps_alone

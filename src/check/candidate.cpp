@@ -22,8 +22,8 @@ bool is_opaque(const onnx::Flow& flow, const onnx::Node& node, const WeightMap& 
              flow.constant(stored.name) == codes;
     });
   };
-  if (node.op == "DequantizeLinear") return unknown(onnx::codes_behind(flow, node));
-  if (node.op == "GatherBlockQuantized") return unknown(node.input(0));
+  if (onnx::is_one_of(node, {"DequantizeLinear", "GatherBlockQuantized"}))
+    return unknown(onnx::codes_behind(flow, node));
   if (onnx::is_one_of(node, {"MatMulNBits", "MatMulBnb4"})) return unknown(node.input(1));
   return onnx::quantizes_activations(node) || onnx::is_one_of(node, {"MatMulFpQ4", "QMoE"});
 }

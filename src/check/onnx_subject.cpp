@@ -218,6 +218,7 @@ class OnnxSubject final : public Subject {
 
   Judged judge(const PassToJudge& pass) override {
     open_graph();
+    clear_spare_rows();
     exact_session_.close();
     exact_graph_ = nullptr;
     judged_both_ |= current().judged && judged_decoding_ != decoding_;
@@ -230,6 +231,7 @@ class OnnxSubject final : public Subject {
   }
 
   std::optional<Fault> compare_with_fresh_session() override {
+    clear_spare_rows();
     return current().real.emulated ? std::nullopt
                                    : driftline::compare_with_fresh_session(current(), prober_);
   }
@@ -297,9 +299,30 @@ class OnnxSubject final : public Subject {
             .help("this is the engine's own message; a newer ONNX Runtime may load it");
       graph.real.emulated = true;
     }
+    share_buffers(index, true);
+  }
+
+  void share_buffers(std::size_t index, bool shared) {
     std::map<std::string, std::string> aliases;
-    for (const auto& [input, output] : links_) aliases[output] = input;
-    if (convention_.room > 0) sessions_[index].write_in_place(aliases);
+    for (const auto& [input, output] : links_) {
+      if (shared && convention_.room > 0) aliases[output] = input;
+    }
+    sessions_[index].write_in_place(aliases);
+  }
+
+  // A shared buffer keeps what padding left in its spare rows, and any other has zeros there. The
+  // runs that probe this one share nothing, so that difference is taken out first.
+  void clear_spare_rows() {
+    const std::size_t index = index_of(decoding_);
+    if (convention_.room == 0 || !decoding_ || current().real.emulated) return;
+    share_buffers(index, false);
+    for (const auto& [name, apart] : current().run_in(sessions_[index])) {
+      Tensor& shared = current().real.outputs.at(name);
+      const auto agrees = [](float ours, float theirs) { return ours == theirs || ours == 0; };
+      if (is_float(apart.dtype) && std::ranges::equal(Floats(apart), Floats(shared), agrees))
+        shared = apart;
+    }
+    share_buffers(index, true);
   }
 
   TensorMap run_untouched(bool more) {

@@ -135,6 +135,7 @@ PortResult check_port(Reference& reference, Ort* engine, const ExactGraph& exact
                                       : std::pair(divergence.operations[0], std::string());
     if (!seen.insert(key).second) return;
     Finding finding = diagnoser.diagnose(divergence);
+    if (finding.fault.summary.empty()) return;  // what holds is the reference's own formula
     if (divergence.faint && !finding.fault.proven && divergence.judgement.excess < kFaintExcess)
       return;
     result.only_in_cache &= divergence.only_in_cache;

@@ -227,14 +227,32 @@ class Round {
             worst_ratio(error, step, &floor, scale) / kFloatMargin};
   }
 
+  // How many values share a step, where a kernel rounds them itself: an outlier then coarsens its
+  // neighbours. 0 if no kernel does.
+  [[nodiscard]] std::size_t rounded_block(const std::string& name) const {
+    for (const int index : flow_.value(name).consumers) {
+      const onnx::Node& node = flow_.node(index);
+      if (node.op == "MatMulNBits" && coarse_step_ >= kQuantizedStep)
+        return node.integer("block_size", 0);
+    }
+    return 0;
+  }
+
   [[nodiscard]] TensorMap disturbed(TensorMap values, double noise) const {
     for (auto& [name, tensor] : values) {
       if (tensor.dtype != DType::f32 || flow_.value(name).basis != Basis::activation) continue;
       std::minstd_rand random(static_cast<std::uint32_t>(flow_.value(name).producer + 2));
       std::vector<float> moved = Floats(tensor).copy();
-      for (float& value : moved)
-        value *=
-            static_cast<float>(1 + (noise * ((static_cast<double>(random() % 2001) / 1000) - 1)));
+      const std::size_t block = rounded_block(name);
+      for (std::size_t start = 0; start < moved.size(); start += std::max<std::size_t>(block, 1)) {
+        const auto part = std::span(moved).subspan(
+            start, std::clamp<std::size_t>(block, 1, moved.size() - start));
+        const float peak =
+            std::abs(std::ranges::max(part, {}, [](float value) { return std::abs(value); }));
+        for (float& value : part)
+          value += static_cast<float>(peak * noise *
+                                      ((static_cast<double>(random() % 2001) / 1000) - 1));
+      }
       tensor = make_tensor(tensor.shape, std::move(moved));
     }
     return values;
@@ -247,7 +265,8 @@ class Round {
     EngineFinding finding{{.node = flow_.producer(name)->label(),
                            .cause = "optimizer",
                            .error = error,
-                           .floor = floor},
+                           .floor = floor,
+                           .arithmetic = coarse_step_ > 0 ? "the graph's" : "fp32"},
                           name};
     std::string largest;
     for (const int index : flow_.ancestors({&name, 1}, is_start)) {

@@ -72,7 +72,10 @@ bool try_curve(Inquiry& inquiry, const Propose& propose, const Curve& curve) {
   const auto hypothesis = [&](const std::string& name, Change change) {
     return Hypothesis{
         .change = std::move(change),
-        .summary = fmt::format("the activation is {}, and should be {}", name, expected),
+        // If the very same function holds, it is the reference's kernel that rounds coarsely.
+        .summary = name == expected
+                       ? ""
+                       : fmt::format("the activation is {}, and should be {}", name, expected),
         .explanation = "it gives the candidate's values from the same inputs",
         .repair = name + " in its place",
         .operation = curve.in == curve.out ? -1 : inquiry.graph.values[curve.out].producer,

@@ -13,6 +13,11 @@ namespace {
 
 bool is_skip_norm(const Node& node) { return node.op.starts_with("Skip"); }
 
+// The tables that a fused attention reads are of rotations, unless it also projects.
+bool applies_weights(const Node& node) {
+  return product_count(node) > 0 && (product_count(node) != 2 || !node.op.ends_with("Attention"));
+}
+
 std::vector<int> behind(const Flow& flow, const std::string& name) {
   return flow.ancestors({&name, 1}, [](const std::string&) { return false; });
 }
@@ -41,7 +46,7 @@ int sum_at_cut(const Flow& flow, const std::vector<int>& sums, const LayerCut& c
   for (const int sum : sums) {
     std::int64_t weights = 0;
     for (const int index : behind(flow, flow.node(sum).outputs[0]))
-      weights += product_count(flow.node(index)) > 0 ? by_label[flow.node(index).label()] : 0;
+      weights += applies_weights(flow.node(index)) ? by_label[flow.node(index).label()] : 0;
     if (weights > 2 * cut.kept) break;
     if (std::abs(weights - cut.kept) > least) continue;
     least = std::abs(weights - cut.kept);

@@ -76,7 +76,8 @@ void Flow::describe_outputs(int index) {
       if (value(name).basis != Basis::fixed) continue;
       const Constant* table = constant(name);
       const Node* maker = producer(name);
-      const bool dequantized = maker != nullptr && maker->op == "DequantizeLinear";
+      const bool dequantized = (maker != nullptr && maker->op == "DequantizeLinear") ||
+                               made_by.op == "GatherBlockQuantized";
       if (dequantized || (table != nullptr && table->shape.size() >= 2)) basis = Basis::activation;
     }
   }

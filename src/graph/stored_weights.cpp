@@ -50,14 +50,28 @@ double zero_at(const Quantization& q, std::int64_t group) {
                      q.bits);
 }
 
+std::vector<float> unpacked(const Quantization& q, std::int64_t count) {
+  std::vector<float> codes(count);
+  const std::int64_t row_bits = blocks_of(q) * q.block * q.bits;
+  for (std::int64_t outer = 0; outer * q.length < count; ++outer) {
+    float* row = &codes[outer * q.length];
+    for (std::int64_t along = 0; along < q.length; ++along)
+      row[along] = static_cast<float>(
+          q.codebook.empty() ? packed_code(q.codes, (outer * row_bits) + (along * q.bits), q.bits)
+                             : code_at(q, outer, along, 0));
+  }
+  return codes;
+}
+
+// Calls visit(start, count, group, stride) for runs of elements whose groups rise by `stride`.
 template <typename Visit>
-void for_each_code(const Quantization& q, std::int64_t count, const Visit& visit) {
-  for (std::int64_t outer = 0, position = 0; position < count; ++outer) {
-    for (std::int64_t along = 0; along < q.length; ++along) {
-      const std::int64_t first = group_at(q, outer, along, 0);
-      for (std::int64_t inner = 0; inner < q.inner; ++inner) {
-        visit(position++, q.block > 0 ? first + inner : first, outer, along, inner);
-      }
+void for_each_run(const Quantization& q, std::int64_t count, const Visit& visit) {
+  const bool blocks = q.block > 0 && q.inner == 1;
+  for (std::int64_t outer = 0, start = 0; start < count; ++outer) {
+    for (std::int64_t along = 0; along < q.length; along += blocks ? q.block : 1) {
+      const std::int64_t run = blocks ? std::min(q.block, q.length - along) : q.inner;
+      visit(start, run, group_at(q, outer, along, 0), q.block > 0 && !blocks ? 1 : 0);
+      start += run;
     }
   }
 }
@@ -167,16 +181,19 @@ class Finder {
     add({.name = codes, .shape = stored->shape, .quantization = q});
   }
 
+  // A table that is tied to the head is often the head's own codes, reshaped.
   void add_table(const Node& node) {
-    const Constant* stored = flow_.constant(node.input(0));
+    const std::string codes = codes_behind(flow_, node);
+    const Constant* stored = flow_.constant(codes);
     const std::int64_t block = node.integer("block_size", 128);
     const std::int64_t bits = node.integer("bits", 4);
     if (stored == nullptr || dtype_of(stored->type) != DType::u8) {
       add_codes(node, node.input(0), node.input(2), node.input(3), node.integer("quantize_axis", 1),
                 block);
-    } else if (stored->shape.size() == 2 && bits > 0 &&
-               stored->shape[1] * 8 / bits % std::max<std::int64_t>(block, 1) == 0) {
-      add_packed(node, node.input(0), {stored->shape[0], stored->shape[1] * 8 / bits}, block);
+    } else if (stored->shape.size() >= 2 && stored->shape[0] > 0 && bits > 0) {
+      const std::int64_t width = std::ssize(stored->data) / stored->shape[0] * 8 / bits;
+      if (width % std::max<std::int64_t>(block, 1) == 0)
+        add_packed(node, codes, {stored->shape[0], width}, block);
     }
   }
 
@@ -184,6 +201,10 @@ class Finder {
                   std::int64_t block) {
     const auto codes = claim(name);
     const auto scales = claim(node.input(2));
+    const auto same = [&](const StoredWeight& known) {
+      return known.name == name && scales && known.quantization->scales.data == scales->data;
+    };
+    if (std::ranges::any_of(weights_, same)) return;
     if (!codes || !scales || (node.op == "MatMulNBits" && !node.input(4).empty())) return;
     const auto bits = static_cast<int>(node.integer("bits", 4));
     require(node, (bits == 2 || bits == 4 || bits == 8) && block > 0 && block < 1 << 24 &&
@@ -254,13 +275,12 @@ Tensor StoredWeight::values() const {
   for (std::int64_t group = 0; group < scales.size(); ++group)
     zeros[group] = static_cast<float>(zero_at(q, group));
   std::vector<float> decoded =
-      q.packed ? std::vector<float>(element_count(shape)) : Floats(q.codes).copy();
-  for_each_code(
-      q, std::ssize(decoded), [&](auto position, auto group, auto outer, auto along, auto inner) {
-        const float code =
-            q.packed ? static_cast<float>(code_at(q, outer, along, inner)) : decoded[position];
-        decoded[position] = (code - zeros[group]) * scales[group];
-      });
+      q.packed ? unpacked(q, element_count(shape)) : Floats(q.codes).copy();
+  for_each_run(q, std::ssize(decoded), [&](auto start, auto count, auto group, auto stride) {
+    for (std::int64_t i = 0; i < count; ++i)
+      decoded[start + i] =
+          (decoded[start + i] - zeros[group + (i * stride)]) * scales[group + (i * stride)];
+  });
   return make_tensor(shape, std::move(decoded));
 }
 
@@ -290,9 +310,11 @@ Floats StoredWeight::steps() const {
 Tensor StoredWeight::groups() const {
   const NewTensor made = allocate_tensor(DType::i32, shape);
   auto* to = reinterpret_cast<std::int32_t*>(made.data);
-  for_each_code(quantization.value(), made.tensor.size(), [&](auto position, auto group, auto...) {
-    to[position] = static_cast<std::int32_t>(group);
-  });
+  for_each_run(quantization.value(), made.tensor.size(),
+               [&](auto start, auto count, auto group, auto stride) {
+                 for (std::int64_t i = 0; i < count; ++i)
+                   to[start + i] = static_cast<std::int32_t>(group + (i * stride));
+               });
   return made.tensor;
 }
 

@@ -45,6 +45,11 @@ bool saturates(const Operation& operation) {
                        "lstm", "gru"});
 }
 
+// x * g(x) multiplies that error by x, which is about this large where g has not yet saturated.
+double gate_gain(const Operation& operation) {
+  return operation.is({"gelu", "silu", "mish"}) ? 4 : 1;
+}
+
 // Whether a rounded constant of the candidate's can enter at this operation. Any formula may hold
 // a narrow scalar, but only a weight can be quantized, and a residual sum has no constant at all.
 bool takes_constants(const ReferenceGraph& graph, const Operation& operation, double uncertainty) {
@@ -138,7 +143,7 @@ Profile Judge::noise_floor(ValueId value, const Tensor& own, const Change& chang
         replayed.input_noise.emplace_back(input, operand_noise);
     }
     replayed.relative_noise = own_noise;
-    replayed.absolute_noise = saturates(operation) ? float_noise : 0;
+    replayed.absolute_noise = saturates(operation) ? float_noise * gate_gain(operation) : 0;
   };
   try {
     return profile_error(own, reshaped(replay_.disturbed(value, change, disturb, value), own.shape),

@@ -66,7 +66,7 @@ def _differs(ours: Any, theirs: Any) -> bool:
     """Releases fill in different defaults, so a key that only one side has is no difference."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return any(_differs(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
-    return bool(ours != theirs)
+    return ours is not None and theirs is not None and bool(ours != theirs)
 
 
 def _describe(tokenizer: Any, texts: list[str]) -> Message | None:
