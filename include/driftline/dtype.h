@@ -39,6 +39,9 @@ double rounding_step(DType dtype);
 double load_element(DType dtype, const std::byte* from);
 void store_element(DType dtype, double value, std::byte* to);
 
+// The number that a 4-bit float (E2M1) stands for; it has no DType, since two share a byte.
+double fp4_value(int code);
+
 // `value` as `dtype` would hold it.
 double round_to(DType dtype, double value);
 

@@ -8,6 +8,7 @@
 
 #include "cli/command.h"
 #include "compare/describe_jump.h"
+#include "compare/reconcile.h"
 #include "formats/open.h"
 #include "report/json_report.h"
 #include "support/text.h"
@@ -30,7 +31,7 @@ std::optional<DType> parse_precision(const std::string& name) {
   throw Error("unknown precision `" + name + "`").help("use fp64, fp32, fp16 or bf16");
 }
 
-Json pair_json(const Measurement& measured, const Judgement& judgement) {
+Json pair_json(const Measurement& measured, const Ruling& judgement) {
   const Record& record = *measured.pair.reference;
   const Drift& drift = measured.drift;
   Json json = {{"reference", record.name},
@@ -53,13 +54,13 @@ Json pair_json(const Measurement& measured, const Judgement& judgement) {
   return json;
 }
 
-std::string table_of(const Comparison& comparison) {
+std::string table_of(const TraceComparison& comparison) {
   constexpr std::string_view kRow = "{:<11} {:>8} {:>9} {:>9} {:>8}  {}\n";
   std::string text =
       "\n" + fmt::format(kRow, "status", "error", "explained", "cosine", "max abs", "tensor");
   for (std::size_t i = 0; i < comparison.measurements.size(); ++i) {
     const Measurement& measured = comparison.measurements[i];
-    const Judgement& judgement = comparison.judgements[i];
+    const Ruling& judgement = comparison.judgements[i];
     const bool known = measured.fit != Fit::none;
     const bool judged = known && judgement.status != Status::downstream;
     std::string name = label_of(*measured.pair.reference);
@@ -77,9 +78,12 @@ std::string table_of(const Comparison& comparison) {
 
 int run_compare(const Arguments& arguments, const CommonOptions& common) {
   const CompareOptions options{parse_precision(arguments.precision), common.threads};
-  const Trace reference = open_trace(arguments.reference);
-  const Trace candidate = open_trace(arguments.candidate);
-  const Comparison comparison = compare_traces(reference, candidate, options);
+  Trace reference = open_trace(arguments.reference);
+  Trace candidate = open_trace(arguments.candidate);
+  const std::vector<std::string> arranged = reconcile(reference, candidate);
+  TraceComparison comparison = compare_traces(reference, candidate, options);
+  std::vector<std::string>& notes = comparison.report.notes;
+  notes.insert(notes.begin(), arranged.begin(), arranged.end());
   print_report(comparison.report, common);
   if (arguments.all) print(table_of(comparison), common);
   if (!common.json.empty()) {
@@ -105,8 +109,7 @@ Command compare_command() {
           "  driftline compare golden.safetensors engine.npz --all\n"
           "  driftline compare onnxrt.json trt.json --precision fp16 --json report.json",
       .options = {{"A", &arguments->reference, "PATH",
-                   "The reference run: a trace, safetensors, npy, npz, Polygraphy JSON, or a "
-                   "folder of tensor files"},
+                   "The reference run: a trace, an engine's dump, or tensor files"},
                   {"B", &arguments->candidate, "PATH", "The candidate run, in any of those forms"},
                   {"--precision", &arguments->precision, "P",
                    "The coarser run's arithmetic: fp64, fp32, fp16 or bf16 (default: inferred)"},

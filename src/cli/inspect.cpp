@@ -12,8 +12,10 @@
 #include "formats/open.h"
 #include "graph/read.h"
 #include "report/json_report.h"
+#include "support/files.h"
 #include "support/progress.h"
 #include "support/text.h"
+#include "trace/passes.h"
 
 namespace driftline {
 namespace {
@@ -22,6 +24,7 @@ constexpr std::size_t kRowsShown = 20;
 
 struct Arguments {
   std::string path;
+  std::string forced_tokens;
   bool all = false;
 };
 
@@ -126,6 +129,10 @@ Json json_of(const Trace& trace, const Contents& contents) {
 
 int inspect_run(const Arguments& arguments, const CommonOptions& common) {
   const Trace trace = open_trace(arguments.path);
+  if (!arguments.forced_tokens.empty()) {
+    require_writable(arguments.forced_tokens, std::vector{run_path(arguments.path)});
+    write_text(arguments.forced_tokens, forced_tokens(trace));
+  }
   const Contents contents = survey(trace, common.threads);
   const std::size_t rows = arguments.all ? trace.records.size() : kRowsShown;
   print(heading_of(trace, contents) + table_of(trace, contents, rows), common);
@@ -153,7 +160,9 @@ Command inspect_command() {
           "  driftline inspect dump.safetensors --all\n"
           "  driftline inspect outputs.json --json -",
       .options = {{"PATH", &arguments->path, "PATH", "The file or folder to look at"},
-                  {"--all", &arguments->all, "", "List every tensor, not just the first 20"}},
+                  {"--all", &arguments->all, "", "List every tensor, not just the first 20"},
+                  {"--forced-tokens", &arguments->forced_tokens, "FILE",
+                   "Write the dump's generated tokens, for EDGELLM_FORCE_TOKENS_FILE"}},
       .inputs = [arguments] { return std::vector<std::filesystem::path>{arguments->path}; },
       .run = [arguments](const CommonOptions& common) { return run_inspect(*arguments, common); }};
 }

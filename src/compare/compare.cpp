@@ -40,7 +40,7 @@ bool is_unrelated(std::span<const Measurement> stream) {
          stream.size() > 1;
 }
 
-void note_pair(const Measurement& measured, const Judgement& judgement, Report& report,
+void note_pair(const Measurement& measured, const Ruling& judgement, Report& report,
                Findings& findings) {
   const Record& record = *measured.pair.reference;
   const auto difference = [&] { return describe_difference(measured); };
@@ -80,9 +80,9 @@ void note_pair(const Measurement& measured, const Judgement& judgement, Report& 
 }
 
 void judge(std::span<const Measurement> stream, const CompareOptions& options,
-           Comparison& comparison, Findings& findings) {
+           TraceComparison& comparison, Findings& findings) {
   const DType arithmetic = options.precision.value_or(arithmetic_of(stream));
-  const std::vector<Judgement> judgements = judge_stream(stream, options.precision);
+  const std::vector<Ruling> judgements = judge_stream(stream, options.precision);
   Report& report = comparison.report;
   const Measurement* last_agreeing = nullptr;
   for (std::size_t i = 0; i < stream.size(); ++i) {
@@ -108,12 +108,13 @@ bool has_streams(const Trace& trace) {
 void check_coverage(const Trace& reference, const Trace& candidate, const Pairing& pairing,
                     Findings& findings) {
   const bool leftovers = !pairing.reference_only.empty() || !pairing.candidate_only.empty();
-  const bool substance = std::ranges::any_of(pairing.pairs, [&](const Pair& pair) {
+  const bool substance = std::ranges::any_of(pairing.pairs, [&](const RecordPair& pair) {
     return pair.reference->tensor.size() > 0 && !(leftovers && is_input(*pair.reference));
   });
   if (pairing.pairs.empty() && has_streams(reference) != has_streams(candidate)) {
     findings.incomparable.push_back(fmt::format(
-        "only the {} is split into streams", has_streams(reference) ? "reference" : "candidate"));
+        "only the {} is split into streams; name the folder of one, such as its target/",
+        has_streams(reference) ? "reference" : "candidate"));
   } else if (!substance) {
     findings.incomparable.emplace_back("the runs have no computed values in common");
   }
@@ -168,7 +169,7 @@ void conclude(const Findings& findings, Report& report) {
   if (!doubts.empty()) report.warnings.push_back("in doubt: " + listed(doubts, 1));
 }
 
-void add_notes(const Findings& findings, bool ordered, bool declared, Comparison& comparison) {
+void add_notes(const Findings& findings, bool ordered, bool declared, TraceComparison& comparison) {
   Report& report = comparison.report;
   std::vector<std::string> nonfinite;
   for (const Measurement& measured : comparison.measurements) {
@@ -179,8 +180,7 @@ void add_notes(const Findings& findings, bool ordered, bool declared, Comparison
   if (!nonfinite.empty()) {
     report.warnings.push_back("both runs hold NaN or infinity in " + listed(nonfinite, 2));
   }
-  const auto bridged =
-      std::ranges::count(comparison.judgements, Status::bridged, &Judgement::status);
+  const auto bridged = std::ranges::count(comparison.judgements, Status::bridged, &Ruling::status);
   if (bridged > 0 && report.verdict == Verdict::pass) {
     report.warnings.push_back(fmt::format(
         "the runs differ in {} inside spans whose ends agree; --all marks each as bridged",
@@ -202,11 +202,11 @@ void add_notes(const Findings& findings, bool ordered, bool declared, Comparison
 
 }  // namespace
 
-Comparison compare_traces(const Trace& reference, const Trace& candidate,
-                          const CompareOptions& options) {
+TraceComparison compare_traces(const Trace& reference, const Trace& candidate,
+                               const CompareOptions& options) {
   const Pairing pairing = pair_records(reference, candidate);
-  Comparison comparison{.report = {.command = "compare"},
-                        .measurements = measure_pairs(pairing.pairs, options.threads)};
+  TraceComparison comparison{.report = {.command = "compare"},
+                             .measurements = measure_pairs(pairing.pairs, options.threads)};
   Findings findings;
   for (std::span<const Measurement> rest = comparison.measurements; !rest.empty();) {
     const auto end = std::ranges::find_if(rest, [&](const Measurement& measured) {

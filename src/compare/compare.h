@@ -16,13 +16,13 @@ struct CompareOptions {
 };
 
 // Points into both traces.
-struct Comparison {
+struct TraceComparison {
   Report report;
   std::vector<Measurement> measurements;  // by stream, then in execution order
-  std::vector<Judgement> judgements;      // one for each measurement
+  std::vector<Ruling> judgements;         // one for each measurement
 };
 
-Comparison compare_traces(const Trace& reference, const Trace& candidate,
-                          const CompareOptions& options);
+TraceComparison compare_traces(const Trace& reference, const Trace& candidate,
+                               const CompareOptions& options);
 
 }  // namespace driftline

@@ -51,7 +51,7 @@ void name_cause(const Measurement& measured, double explained, Fault& fault) {
 const Record* unmatched_origin(const Measurement& measured, const Measurement* last_agreeing) {
   const bool own_signature = measured.drift.sine() < measured.error / 4;
   const bool adjacent = last_agreeing != nullptr && last_agreeing + 1 == &measured;
-  return measured.pair.basis == Basis::value && adjacent && !own_signature
+  return measured.pair.basis == PairedBy::value && adjacent && !own_signature
              ? measured.pair.first_unpaired
              : nullptr;
 }
@@ -65,7 +65,7 @@ std::string precision_name(DType dtype) {
 
 std::string describe_difference(const Measurement& measured) {
   const Drift& drift = measured.drift;
-  if (measured.fit != Fit::same_shape && measured.pair.basis == Basis::name) {
+  if (measured.fit != Fit::same_shape && measured.pair.basis == PairedBy::name) {
     return describe(measured.pair.reference->tensor) + " against " +
            describe(measured.pair.candidate->tensor);
   }
@@ -79,7 +79,7 @@ std::string describe_difference(const Measurement& measured) {
   return "error " + scientific(measured.error);
 }
 
-Fault describe_jump(const Measurement& measured, const Judgement& judgement,
+Fault describe_jump(const Measurement& measured, const Ruling& judgement,
                     const Measurement* last_agreeing, DType arithmetic) {
   const Record& reference = *measured.pair.reference;
   const Record& candidate = *measured.pair.candidate;
@@ -113,7 +113,7 @@ Fault describe_jump(const Measurement& measured, const Judgement& judgement,
   } else {
     name_cause(measured, judgement.explained, fault);
   }
-  if (measured.pair.basis == Basis::value && fault.cause == "unknown") {
+  if (measured.pair.basis == PairedBy::value && fault.cause == "unknown") {
     fault.evidence += "; paired by value, so an earlier unmatched tensor may hold it";
   }
   if (reference.rank != 0) fault.evidence += fmt::format("; on rank {}", reference.rank);

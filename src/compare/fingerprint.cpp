@@ -31,7 +31,7 @@ Fingerprint fingerprint_of(const Tensor& tensor) {
   const std::int64_t size = tensor.size();
   for (std::int64_t i = 0; i < kSamples && size > 0; ++i) {
     const double value = sample(tensor, size, i);
-    if (std::isfinite(value) && value > kMaskFill) fingerprint[i] = value;
+    if (std::isfinite(value) && value > kMildestFill) fingerprint[i] = value;
   }
   done_reading(memory_of(tensor));
   return fingerprint;

@@ -8,7 +8,7 @@
 namespace driftline {
 
 // Values at or below this may be a mask's fill: -1e4 is the mildest in use.
-inline constexpr double kMaskFill = -9000;
+inline constexpr double kMildestFill = -9000;
 
 // Tensors of one size are sampled at the same row-major positions. Small ones repeat, and mask
 // fills and values that are not finite read as 0.

@@ -46,7 +46,7 @@ bool is_output(const Measurement& measured) {
 }
 
 bool is_input(const Measurement& measured) {
-  return measured.pair.basis == Basis::name &&
+  return measured.pair.basis == PairedBy::name &&
          (is_input(*measured.pair.reference) || is_input(*measured.pair.candidate));
 }
 
@@ -74,8 +74,8 @@ class StreamJudge {
     }
   }
 
-  std::vector<Judgement> judge_all() {
-    std::vector<Judgement> judgements(stream_.size());
+  std::vector<Ruling> judge_all() {
+    std::vector<Ruling> judgements(stream_.size());
     for (std::size_t i = 0; i < stream_.size(); ++i) {
       const Status status = (judgements[i] = judge(i)).status;
       if (status == Status::fault || status == Status::other_input) break;
@@ -85,9 +85,9 @@ class StreamJudge {
   }
 
  private:
-  [[nodiscard]] Judgement judge(std::size_t index) const {
+  [[nodiscard]] Ruling judge(std::size_t index) const {
     const Measurement& measured = stream_[index];
-    Judgement result{.status = Status::agrees, .incoming = incoming_};
+    Ruling result{.status = Status::agrees, .incoming = incoming_};
     if (!measured.integers) {
       result.rounding = std::max(rounding_of(arithmetic_), rounding_of(measured.precision)) +
                         underflow_of(measured);
@@ -110,7 +110,8 @@ class StreamJudge {
     if (!all_nan && is_bridged(index, result)) {
       // In 16 bits, the ends of a span can agree with a real fault inside.
       const bool coarse = result.status == Status::fault && dtype_bytes(arithmetic_) == 2 &&
-                          measured.pair.basis == Basis::module && measured.fit == Fit::same_shape;
+                          measured.pair.basis == PairedBy::module &&
+                          measured.fit == Fit::same_shape;
       result.status = coarse ? Status::doubtful : Status::bridged;
       if (coarse) result.doubt = "later tensors agree, but too coarsely to rule out a fault here";
     }
@@ -118,7 +119,7 @@ class StreamJudge {
       result.status = Status::doubtful;
       result.doubt = "it overflows fp16, but what follows agrees on these inputs";
     }
-    if (result.status == Status::fault && measured.pair.basis == Basis::value &&
+    if (result.status == Status::fault && measured.pair.basis == PairedBy::value &&
         goes_on_agreeing(index, result.explained)) {
       result.status = Status::doubtful;
       result.doubt = "it was paired by value alone, and the tensors after it agree";
@@ -132,7 +133,7 @@ class StreamJudge {
   // Empty if the difference is clearly a fault.
   [[nodiscard]] std::string_view doubt_about(const Measurement& measured, double explained) const {
     if (measured.fit == Fit::none) return "the two sides differ in size";
-    if (measured.fit == Fit::rearranged && measured.pair.basis == Basis::name) {
+    if (measured.fit == Fit::rearranged && measured.pair.basis == PairedBy::name) {
       return "the two sides differ in shape, and no order of the axes makes them agree";
     }
     const Drift& drift = measured.drift;
@@ -157,9 +158,9 @@ class StreamJudge {
 
   // A span whose ends agree needs no match inside. A clear jump between tensors of one name and
   // shape is never excused: the dump's author chose to compare them.
-  [[nodiscard]] bool is_bridged(std::size_t index, const Judgement& judgement) const {
+  [[nodiscard]] bool is_bridged(std::size_t index, const Ruling& judgement) const {
     const Measurement& measured = stream_[index];
-    if (is_output(measured) || (measured.pair.basis == Basis::name &&
+    if (is_output(measured) || (measured.pair.basis == PairedBy::name &&
                                 (judgement.status == Status::fault || measured.integers ||
                                  measured.fit != Fit::same_shape))) {
       return false;
@@ -167,7 +168,7 @@ class StreamJudge {
     const double limit = (kGrowth * incoming_) + rounding_of(arithmetic_);
     const auto agrees = [&](const Measurement* other) { return within(*other, limit); };
     if (!outputs_.empty() && std::ranges::all_of(outputs_, agrees)) return true;
-    if (measured.pair.basis == Basis::name) return outputs_.empty() && agrees(&stream_.back());
+    if (measured.pair.basis == PairedBy::name) return outputs_.empty() && agrees(&stream_.back());
     // Every output of an enclosing module must agree: attention weights do not vouch for values.
     const Record& record = *measured.pair.reference;
     std::map<std::string_view, bool> enclosing;
@@ -246,8 +247,8 @@ DType arithmetic_of(std::span<const Measurement> stream) {
   return coarsest;
 }
 
-std::vector<Judgement> judge_stream(std::span<const Measurement> stream,
-                                    std::optional<DType> declared) {
+std::vector<Ruling> judge_stream(std::span<const Measurement> stream,
+                                 std::optional<DType> declared) {
   return StreamJudge(stream, declared).judge_all();
 }
 

@@ -58,7 +58,7 @@ class GroupMatcher {
       }
     }
     for (std::size_t r = 0; r < references_.size(); ++r) {
-      std::optional<Match>& match = pass_.matches[group_.references[r]];
+      std::optional<RecordMatch>& match = pass_.matches[group_.references[r]];
       if (!match) match = choose(r);
     }
   }
@@ -70,7 +70,7 @@ class GroupMatcher {
     return {centre - std::min(centre, reach), std::min(centre + reach, candidates_.size())};
   }
 
-  [[nodiscard]] std::optional<Match> choose(std::size_t r) const {
+  [[nodiscard]] std::optional<RecordMatch> choose(std::size_t r) const {
     const Record& reference = *pass_.reference[group_.references[r]];
     Choice anywhere;
     Choice inside;
@@ -87,9 +87,10 @@ class GroupMatcher {
     }
     // Fusion can move a module's last step into a neighbour, which then holds the better match.
     const bool moved = anywhere.separation < std::min(kResembles, inside.separation / 4);
-    if (anywhere.index && moved) return Match{*anywhere.index, Basis::value};
-    if (inside.index && inside.separation < kResembles) return Match{*inside.index, Basis::module};
-    if (last_inside) return Match{*last_inside, Basis::module};
+    if (anywhere.index && moved) return RecordMatch{*anywhere.index, PairedBy::value};
+    if (inside.index && inside.separation < kResembles)
+      return RecordMatch{*inside.index, PairedBy::module};
+    if (last_inside) return RecordMatch{*last_inside, PairedBy::module};
     return std::nullopt;
   }
 
@@ -102,7 +103,7 @@ class GroupMatcher {
 
 std::vector<bool> used_candidates(const Pass& pass) {
   std::vector<bool> used(pass.candidate.size());
-  for (const std::optional<Match>& match : pass.matches) {
+  for (const std::optional<RecordMatch>& match : pass.matches) {
     if (match) used[match->index] = true;
   }
   return used;
@@ -111,8 +112,8 @@ std::vector<bool> used_candidates(const Pass& pass) {
 void match_positions(Pass& pass) {
   const std::vector<bool> used = used_candidates(pass);
   for (std::size_t anchor = 0; anchor < pass.matches.size(); ++anchor) {
-    const std::optional<Match> match = pass.matches[anchor];
-    if (!match || match->basis != Basis::value) continue;
+    const std::optional<RecordMatch> match = pass.matches[anchor];
+    if (!match || match->basis != PairedBy::value) continue;
     std::size_t r = anchor + 1;
     std::size_t c = match->index + 1;
     const auto reference_open = [&] { return r < pass.matches.size() && !pass.matches[r]; };
@@ -125,7 +126,7 @@ void match_positions(Pass& pass) {
     const std::size_t length = r - anchor - 1;
     if (!reference_open() && !candidate_open()) {
       for (std::size_t i = 1; i <= length; ++i) {
-        pass.matches[anchor + i] = Match{match->index + i, Basis::value};
+        pass.matches[anchor + i] = RecordMatch{match->index + i, PairedBy::value};
       }
     }
     anchor += length;

@@ -8,16 +8,16 @@
 
 namespace driftline {
 
-struct Match {
+struct RecordMatch {
   std::size_t index = 0;  // in Pass::candidate
-  Basis basis = Basis::name;
+  PairedBy basis = PairedBy::name;
 };
 
 // One stream, step and rank of both runs, each in execution order.
 struct Pass {
   std::vector<const Record*> reference;
   std::vector<const Record*> candidate;
-  std::vector<std::optional<Match>> matches;  // one for each reference record
+  std::vector<std::optional<RecordMatch>> matches;  // one for each reference record
 };
 
 // Fills in what it can of the missing matches. One candidate may serve several references, as a

@@ -134,7 +134,7 @@ double error_of(const Drift& drift) {
 
 DType coarser(DType a, DType b) { return rounding_step(a) > rounding_step(b) ? a : b; }
 
-Measurement measure(const Pair& pair, const Padding* padding, int threads) {
+Measurement measure(const RecordPair& pair, const Padding* padding, int threads) {
   constexpr double kNoFill = std::numeric_limits<double>::quiet_NaN();
   const Tensor& reference = pair.reference->tensor;
   const Tensor& stored = pair.candidate->tensor;
@@ -150,7 +150,7 @@ Measurement measure(const Pair& pair, const Padding* padding, int threads) {
   const std::vector<Tensor> candidates = real_tokens(candidate, padding);
   result.drift = measure_parts(references, candidates, kNoFill, threads);
   result.masked = !result.integers && both_hold_fill(result.drift, reference, candidate, threads);
-  if (result.masked) result.drift = measure_parts(references, candidates, kMaskFill, threads);
+  if (result.masked) result.drift = measure_parts(references, candidates, kMildestFill, threads);
   result.error = error_of(result.drift);
   if (result.integers) return result;
   if (result.drift.disagreeing > 0) {
@@ -166,7 +166,7 @@ Measurement measure(const Pair& pair, const Padding* padding, int threads) {
 
 }  // namespace
 
-std::vector<Measurement> measure_pairs(const std::vector<Pair>& pairs, int threads) {
+std::vector<Measurement> measure_pairs(const std::vector<RecordPair>& pairs, int threads) {
   const auto pass_of = [](const Record& record) {
     return std::tuple(std::string_view(record.stream), record.step, record.rank);
   };

@@ -16,7 +16,7 @@ enum class Fit : std::uint8_t {
 };
 
 struct Measurement {
-  Pair pair;
+  RecordPair pair;
   Fit fit = Fit::none;
   Drift drift;
   bool masked = false;     // entries that both sides mask were left out
@@ -30,6 +30,6 @@ struct Measurement {
 };
 
 // In the order of `pairs`. `threads` never changes the result.
-std::vector<Measurement> measure_pairs(const std::vector<Pair>& pairs, int threads);
+std::vector<Measurement> measure_pairs(const std::vector<RecordPair>& pairs, int threads);
 
 }  // namespace driftline

@@ -45,14 +45,14 @@ void match_names(Pass& pass) {
     const std::size_t index = found->second.back();
     found->second.pop_back();
     if (!name_is_coincidence(*pass.reference[i], *pass.candidate[index])) {
-      pass.matches[i] = Match{index, Basis::name};
+      pass.matches[i] = RecordMatch{index, PairedBy::name};
     }
   }
 }
 
 struct PlacedPair {
   std::size_t position;
-  Pair pair;
+  RecordPair pair;
 };
 
 void collect(const Pass& pass, bool by_candidate, std::vector<PlacedPair>& placed,
@@ -62,7 +62,7 @@ void collect(const Pass& pass, bool by_candidate, std::vector<PlacedPair>& place
   bool ends_paired = false;
   for (std::size_t i = 0; i < pass.reference.size(); ++i) {
     const Record* reference = pass.reference[i];
-    if (const std::optional<Match>& match = pass.matches[i]) {
+    if (const std::optional<RecordMatch>& match = pass.matches[i]) {
       used[match->index] = true;
       const Record* candidate = pass.candidate[match->index];
       placed.push_back(
@@ -84,9 +84,9 @@ void collect(const Pass& pass, bool by_candidate, std::vector<PlacedPair>& place
 
 }  // namespace
 
-std::string_view basis_name(Basis basis) {
-  if (basis == Basis::name) return "name";
-  return basis == Basis::module ? "module" : "value";
+std::string_view basis_name(PairedBy basis) {
+  if (basis == PairedBy::name) return "name";
+  return basis == PairedBy::module ? "module" : "value";
 }
 
 Pairing pair_records(const Trace& reference, const Trace& candidate) {

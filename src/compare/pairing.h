@@ -11,21 +11,21 @@
 namespace driftline {
 
 // Why two tensors are taken to be the same place; the surest first.
-enum class Basis : std::uint8_t { name, module, value };
+enum class PairedBy : std::uint8_t { name, module, value };
 
-std::string_view basis_name(Basis basis);
+std::string_view basis_name(PairedBy basis);
 
-struct Pair {
+struct RecordPair {
   const Record* reference = nullptr;
   const Record* candidate = nullptr;
-  Basis basis = Basis::name;
+  PairedBy basis = PairedBy::name;
   // The first of the reference tensors just before this one that have no pair; null if none.
   const Record* first_unpaired = nullptr;
 };
 
 // Points into both traces.
 struct Pairing {
-  std::vector<Pair> pairs;  // by stream, then in execution order
+  std::vector<RecordPair> pairs;  // by stream, then in execution order
   std::vector<const Record*> reference_only;
   std::vector<const Record*> candidate_only;
   // The first tensor of a reference run that goes on past its last pair while the candidate's does

@@ -160,6 +160,14 @@ std::int64_t JsonReader::integer() {
   return number;
 }
 
+double JsonReader::number() {
+  const std::string_view text = word();
+  double number = 0;
+  if (!parse_whole(text, number)) throw unexpected("a number");
+  bytes_.take(text.size(), "a number");
+  return number;
+}
+
 bool JsonReader::boolean() {
   const std::string_view text = word();
   if (text != "true" && text != "false") throw unexpected("true or false");

@@ -30,6 +30,8 @@ class JsonReader {
   // What stands between the quotes, with escapes left as they are.
   std::string_view raw_string();
   std::int64_t integer();
+  // Accepts NaN and infinities, as C and Python print them.
+  double number();
   bool boolean();
   // An array of integers, of at most kMaxRank.
   Shape integers();

@@ -10,11 +10,7 @@ Trace read_npz(const ByteReader& file) {
   constexpr std::string_view kSuffix = ".npy";
   Trace trace;
   for (auto& [name, content] : read_zip(file)) {
-    if (name.ends_with("/data.pkl")) {
-      throw Error("this is a torch.save file, which is not read")
-          .at(file.origin())
-          .help("save the tensors with safetensors.torch.save_file or numpy.savez");
-    }
+    if (name.ends_with("/data.pkl")) return read_torch(file);  // packed again, in another order
     if (name.ends_with(kSuffix)) {
       name.resize(name.size() - kSuffix.size());
     } else if (!is_npy(content)) {

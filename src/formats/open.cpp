@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/raw.h"
 #include "formats/readers.h"
 #include "formats/trace_layout.h"
 #include "support/text.h"
@@ -27,13 +28,29 @@ struct FolderFormat {
 // The first match wins.
 constexpr auto kFileFormats = std::to_array<FileFormat>({
     {"npy", is_npy, read_npy},
+    {"torch", is_torch, read_torch},
     {"npz", is_npz, read_npz},
+    {"bundle", is_bundle, read_bundle},
+    {"edge-llm", is_edge_llm, read_edge_llm},
     {"safetensors", is_safetensors, read_safetensors},
     {"polygraphy", is_polygraphy, read_polygraphy},
+    {"trtexec", is_trtexec_output, read_trtexec_output},
+    {"transformers", is_transformers_tree, read_transformers_tree},
+    {"tensorproto", is_tensor_proto, read_tensor_proto},
 });
 
 constexpr auto kFolderFormats = std::to_array<FolderFormat>({
     {"trace", is_trace_folder, read_trace_folder},
+    {"trace", is_trace_set, read_trace_set},
+    {"sglang", is_sglang_hook, read_sglang_hook},
+    {"sglang-dumper", is_sglang_dumper, read_sglang_dumper},
+    {"edge-llm", is_edge_llm_folder, read_edge_llm_folder},
+    {"edge-llm-debug", is_edge_llm_debug, read_edge_llm_debug},
+    {"trtexec", is_trtexec_folder, read_trtexec_folder},
+    {"onnx-test-data", is_onnx_test_data, read_onnx_test_data},
+    {"onnxruntime", is_ort_node_dump, read_ort_node_dump},
+    {"transformers", is_transformers_folder, read_transformers_folder},
+    {"polygraphy", is_polygraphy_folder, read_polygraphy_folder},
     {"folder", is_tensor_folder, read_tensor_folder},
 });
 
@@ -57,11 +74,11 @@ std::string advice_for(const ByteReader& file) {
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
     return "the file is UTF-16 text; save it as UTF-8";
   }
-  if (bytes.starts_with("\x80")) return "pickles are never loaded; save safetensors or npz";
+  if (bytes.starts_with("\x80")) return "pickles are never loaded; save with torch.save, or as npz";
   if (file.origin().ends_with(".onnx")) {
     return "a model holds no run; use `driftline check`, or `driftline capture` to record one";
   }
-  return "give a driftline trace, safetensors, npy, npz or Polygraphy JSON";
+  return "give a dump that docs/formats.md lists, or raw bytes as FILE:TYPE:SHAPE (a.bin:f16:1x8)";
 }
 
 Trace read_any(const fs::path& path) {
@@ -71,11 +88,9 @@ Trace read_any(const fs::path& path) {
     if (read_with(kFolderFormats, path, trace)) return trace;
     throw Error("the folder holds no trace and no tensor files")
         .at(path)
-        .help("give a folder from `driftline capture`, or one of npy, npz or safetensors files");
+        .help("give a trace, an engine's dump folder, or a folder of tensor files");
   }
-  const ByteReader file = ByteReader::open(path);
-  if (read_with(kFileFormats, file, trace)) return trace;
-  throw Error("the file is in no known tensor format").at(path).help(advice_for(file));
+  return read_dump_file(ByteReader::open(path));
 }
 
 Error unreadable_entries(const Trace& trace) {
@@ -86,13 +101,32 @@ Error unreadable_entries(const Trace& trace) {
 
 }  // namespace
 
+Trace read_dump_file(const ByteReader& file) {
+  if (Trace trace; read_with(kFileFormats, file, trace)) return trace;
+  throw Error("the file is in no known tensor format").at(file.origin()).help(advice_for(file));
+}
+
+bool holds_run(const fs::path& path) {
+  std::error_code ignored;
+  const auto any_of = [](const auto& formats, const auto& source) {
+    return std::ranges::any_of(formats, [&](const auto& row) { return row.matches(source); });
+  };
+  if (run_path(path) != path) return true;
+  if (fs::is_directory(path, ignored)) {
+    return !fs::exists(path / "genai_config.json", ignored) && any_of(kFolderFormats, path);
+  }
+  return fs::is_regular_file(path, ignored) && any_of(kFileFormats, ByteReader::open(path));
+}
+
 fs::path run_path(const fs::path& path) {
+  if (const auto raw = stated_raw_file(path)) return *raw;
+  if (path.filename() == "tensor_summary.json") return fs::absolute(path).parent_path();
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   return path.filename() == kManifestName && is_trace_folder(folder) ? folder : path;
 }
 
 Trace open_trace(const fs::path& path) {
-  Trace trace = read_any(run_path(path));
+  Trace trace = stated_raw_file(path) ? read_stated_raw(path) : read_any(run_path(path));
   trace.path = path;
   if (trace.records.empty() && !trace.skipped.empty()) throw unreadable_entries(trace);
   return trace;

@@ -11,6 +11,9 @@ namespace driftline {
 // file. Throws Error if it is missing, damaged or of no known format.
 Trace open_trace(const std::filesystem::path& path);
 
+// Whether open_trace is the one to read `path`: it is a dump, though perhaps a damaged one.
+bool holds_run(const std::filesystem::path& path);
+
 // What open_trace reads for `path`: the whole folder if it is a trace's manifest, else `path`.
 std::filesystem::path run_path(const std::filesystem::path& path);
 

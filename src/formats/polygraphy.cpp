@@ -3,12 +3,15 @@
 //   --save-inputs    [{name: {"array": ...}}, ...], one object for each iteration
 //   --save-outputs   {"lst": [[runner, [{"outputs": {name: {"values": {"array": ...}}}}, ...]]]}
 //
-// Iterations become steps. Runners become streams if there are several.
+// A path with no extension is a folder with a file for each iteration. Iterations become steps.
+// Runners become streams if there are several.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "formats/json_reader.h"
+#include "formats/listing.h"
 #include "formats/readers.h"
 #include "formats/spool.h"
 #include "formats/zip.h"
@@ -62,13 +65,20 @@ std::string without_time(const std::string& runner) {
   return runner.substr(0, mark == std::string::npos ? mark : runner.find('-', mark + 1));
 }
 
+bool mentions(const ByteReader& file, std::string_view key) {
+  return file.rest().substr(0, 4096).find(key) != std::string_view::npos;
+}
+
 class Parser {
  public:
-  explicit Parser(const ByteReader& file) : origin_(file.origin()), json_(file) {}
+  explicit Parser(const ByteReader& file)
+      : origin_(file.origin()), json_(file), has_results_(mentions(file, "\"lst\"")) {}
 
   Trace parse() {
     if (json_.peek() == '[') {
       each_step({.role = Role::input}, [this](const Record& place) { read_arrays(place); });
+    } else if (!has_results_) {
+      read_arrays({.role = Role::input});
     } else {
       read_member("lst", [this] { json_.array([this] { read_runner(); }); });
     }
@@ -79,7 +89,14 @@ class Parser {
       if (runners_.size() == 1) record.stream.clear();
       record.origin = origin_;
       ByteReader array = decoded.part(size, record.name).renamed(origin_ + ", " + record.name);
-      add_npy_array(unzipped(std::move(array)), std::move(record), trace_);
+      if (is_torch(array)) {
+        for (const Record& held : read_torch(array).records) {
+          record.tensor = held.tensor;
+          trace_.records.push_back(record);
+        }
+      } else {
+        add_npy_array(unzipped(std::move(array)), std::move(record), trace_);
+      }
     }
     trace_.ordered = !is_sorted_by_name(trace_.records);
     return std::move(trace_);
@@ -131,11 +148,11 @@ class Parser {
     json_.object([&](const std::string& name) {
       Record record = place;
       record.name = name;
-      if (!read_array(record)) trace_.skipped.push_back(name + " (not a NumPy array)");
+      if (!read_array(record)) trace_.skipped.push_back(name + " (not an array)");
     });
   }
 
-  // False for anything else, such as a pickled torch tensor.
+  // False for anything but a NumPy array or a torch tensor.
   bool read_array(const Record& record) {
     bool found = false;
     if (json_.peek() != '{') {
@@ -143,8 +160,8 @@ class Parser {
       return found;
     }
     json_.object([&](const std::string& key) {
-      if (found || (key != "values" && key != "array")) return json_.skip();
-      found = key == "array" || read_array(record);
+      if (found || (key != "values" && key != "array" && key != "tensor")) return json_.skip();
+      found = key != "values" || read_array(record);
       if (key == "values") return;
       const std::uint64_t start = spool_.size();
       if (!decode_base64(json_.raw_string(), spool_)) {
@@ -158,21 +175,43 @@ class Parser {
 
   std::string origin_;
   JsonReader json_;
+  bool has_results_;
   Spool spool_;
   std::vector<std::pair<Record, std::uint64_t>> arrays_;  // each with its size in the spool
   std::vector<std::string> runners_;
   Trace trace_;
 };
 
+bool is_iteration(const std::filesystem::path& file) {
+  const std::string name = file.filename();
+  std::string_view rest = name;
+  return take_number(rest, "") && rest == ".json";
+}
+
 }  // namespace
 
 bool is_polygraphy(const ByteReader& file) {
   const char first = JsonReader(file).peek();
-  const std::string_view start = file.rest().substr(0, 4096);
-  const auto has = [&](std::string_view key) { return start.find(key) != std::string_view::npos; };
-  return (first == '{' && has("\"lst\"")) || (first == '[' && has("\"array\""));
+  return (first == '{' && mentions(file, "\"lst\"")) ||
+         (first == '[' && (mentions(file, "\"array\"") || mentions(file, "\"tensor\"")));
 }
 
 Trace read_polygraphy(const ByteReader& file) { return Parser(file).parse(); }
+
+bool is_polygraphy_folder(const std::filesystem::path& folder) {
+  return std::ranges::any_of(entries_of(folder), is_iteration);
+}
+
+Trace read_polygraphy_folder(const std::filesystem::path& folder) {
+  Trace trace;
+  for (const std::filesystem::path& file : entries_of(folder)) {
+    if (!is_iteration(file)) continue;
+    Trace iteration = read_polygraphy(ByteReader::open(file));
+    for (Record& record : iteration.records) record.step = number_in_name(file, "").value();
+    trace.ordered = iteration.ordered;
+    absorb(trace, std::move(iteration));
+  }
+  return trace;
+}
 
 }  // namespace driftline

@@ -8,6 +8,9 @@
 
 namespace driftline {
 
+// Whichever of the formats of single files it is.
+Trace read_dump_file(const ByteReader& file);
+
 bool is_safetensors(const ByteReader& file);
 Trace read_safetensors(const ByteReader& file);
 
@@ -21,12 +24,55 @@ Trace read_npz(const ByteReader& file);
 
 bool is_polygraphy(const ByteReader& file);
 Trace read_polygraphy(const ByteReader& file);
+bool is_polygraphy_folder(const std::filesystem::path& folder);
+Trace read_polygraphy_folder(const std::filesystem::path& folder);
+
+bool is_torch(const ByteReader& file);
+Trace read_torch(const ByteReader& file);
+
+bool is_bundle(const ByteReader& file);
+Trace read_bundle(const ByteReader& file);
+
+bool is_sglang_hook(const std::filesystem::path& folder);
+Trace read_sglang_hook(const std::filesystem::path& folder);
+
+bool is_sglang_dumper(const std::filesystem::path& folder);
+Trace read_sglang_dumper(const std::filesystem::path& folder);
+
+bool is_edge_llm(const ByteReader& file);
+Trace read_edge_llm(const ByteReader& file);
+bool is_edge_llm_folder(const std::filesystem::path& folder);
+Trace read_edge_llm_folder(const std::filesystem::path& folder);
+
+bool is_edge_llm_debug(const std::filesystem::path& folder);
+Trace read_edge_llm_debug(const std::filesystem::path& folder);
+
+bool is_trtexec_output(const ByteReader& file);
+Trace read_trtexec_output(const ByteReader& file);
+bool is_trtexec_folder(const std::filesystem::path& folder);
+Trace read_trtexec_folder(const std::filesystem::path& folder);
+
+bool is_tensor_proto(const ByteReader& file);
+Trace read_tensor_proto(const ByteReader& file);
+bool is_onnx_test_data(const std::filesystem::path& folder);
+Trace read_onnx_test_data(const std::filesystem::path& folder);
+bool is_ort_node_dump(const std::filesystem::path& folder);
+Trace read_ort_node_dump(const std::filesystem::path& folder);
+
+bool is_transformers_tree(const ByteReader& file);
+Trace read_transformers_tree(const ByteReader& file);
+bool is_transformers_folder(const std::filesystem::path& folder);
+Trace read_transformers_folder(const std::filesystem::path& folder);
 
 // Our own format: a folder with a manifest.
 bool is_trace_folder(const std::filesystem::path& folder);
 Trace read_trace_folder(const std::filesystem::path& folder);
 
-// A folder of npy, npz and safetensors files, taken together.
+// What recorders write for several ranks or streams: a folder of traces.
+bool is_trace_set(const std::filesystem::path& folder);
+Trace read_trace_set(const std::filesystem::path& folder);
+
+// A folder of npy, npz, safetensors and torch.save files, taken together.
 bool is_tensor_folder(const std::filesystem::path& folder);
 Trace read_tensor_folder(const std::filesystem::path& folder);
 

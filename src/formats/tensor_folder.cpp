@@ -1,5 +1,5 @@
-// A folder of npy, npz and safetensors files. An npy file's tensor takes the file's name, and so
-// does a key that several files share, as "file/key". Subfolders are not entered.
+// A folder of npy, npz, safetensors and pt files. An npy file's tensor takes the file's name, and
+// so does a key that several files share, as "file/key". Subfolders are not entered.
 #include <algorithm>
 #include <unordered_map>
 
@@ -15,7 +15,9 @@ namespace fs = std::filesystem;
 bool holds_tensors(const fs::directory_entry& entry) {
   if (entry.is_directory() || entry.path().filename().native().starts_with('.')) return false;
   const fs::path extension = entry.path().extension();
-  if (extension == ".npy" || extension == ".npz" || extension == ".safetensors") return true;
+  for (const char* known : {".npy", ".npz", ".safetensors", ".pt"}) {
+    if (extension == known) return true;
+  }
   if (!entry.is_regular_file()) return false;
   const ByteReader file = ByteReader::open(entry.path());
   return is_npy(file) || is_safetensors(file);

@@ -21,7 +21,7 @@ namespace {
 constexpr std::int64_t kPieceElements = std::int64_t{1} << 19;
 constexpr std::int64_t kBlockElements = 4096;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr Sums<long double> kNoSums{0, 0, 0, 0, 0, kInfinity, -kInfinity, 0, 0, 0};
+constexpr KernelSums<long double> kNoSums{0, 0, 0, 0, 0, kInfinity, -kInfinity, 0, 0, 0};
 
 using Widened = std::array<double, kBlockElements>;
 
@@ -31,7 +31,7 @@ struct Piece {
 };
 
 template <typename Real>
-void add(Sums<long double>& total, const Sums<Real>& part) {
+void add(KernelSums<long double>& total, const KernelSums<Real>& part) {
   total.reference_squares += part.reference_squares;
   total.candidate_squares += part.candidate_squares;
   total.error_squares += part.error_squares;
@@ -72,10 +72,10 @@ bool widen_bytes(const std::byte* from, std::int64_t count, Widened& to) {
 }
 
 // The run in a type that the lanes load, or nothing if that would round it.
-std::optional<Run> loadable(Run run, std::int64_t count, Widened& buffer) {
-  const auto through = [&](auto widen) -> std::optional<Run> {
+std::optional<KernelRun> loadable(KernelRun run, std::int64_t count, Widened& buffer) {
+  const auto through = [&](auto widen) -> std::optional<KernelRun> {
     if (!widen(run.data, count, buffer)) return std::nullopt;
-    return Run{DType::f64, reinterpret_cast<const std::byte*>(buffer.data())};
+    return KernelRun{DType::f64, reinterpret_cast<const std::byte*>(buffer.data())};
   };
   switch (run.dtype) {
     case DType::f8e4m3:
@@ -105,12 +105,12 @@ std::optional<Run> loadable(Run run, std::int64_t count, Widened& buffer) {
   }
 }
 
-bool all_finite(const Sums<double>& sums) {
+bool all_finite(const KernelSums<double>& sums) {
   return std::isfinite(sums.reference_squares + sums.candidate_squares + sums.error_squares);
 }
 
 // Whether squares of f64 elements may have been too small for a double.
-bool underflowed(const Block& block, const Sums<double>& sums) {
+bool underflowed(const Block& block, const KernelSums<double>& sums) {
   constexpr double kSmallestSafe = 1e-280;
   if (block.reference.dtype != DType::f64 && block.candidate.dtype != DType::f64) return false;
   const bool zeros = sums.unequal == 0 && sums.reference_min >= 0 && sums.reference_max <= 0;
@@ -120,15 +120,17 @@ bool underflowed(const Block& block, const Sums<double>& sums) {
 
 // Nothing if only the scalar twin can be trusted with the block. `guarded` stays set once a block
 // needs it, since masks and overflows come in runs.
-std::optional<Sums<double>> sum_in_lanes(const DriftKernel& kernel, const Block& block,
-                                         bool& guarded) {
+std::optional<KernelSums<double>> sum_in_lanes(const DriftKernel& kernel, const Block& block,
+                                               bool& guarded) {
   Widened reference_buffer;
   Widened candidate_buffer;
-  const std::optional<Run> reference = loadable(block.reference, block.count, reference_buffer);
-  const std::optional<Run> candidate = loadable(block.candidate, block.count, candidate_buffer);
+  const std::optional<KernelRun> reference =
+      loadable(block.reference, block.count, reference_buffer);
+  const std::optional<KernelRun> candidate =
+      loadable(block.candidate, block.count, candidate_buffer);
   if (!reference || !candidate) return std::nullopt;
   const Block loaded{*reference, *candidate, block.count, block.fill};
-  Sums<double> sums = kernel.sum(loaded, guarded);
+  KernelSums<double> sums = kernel.sum(loaded, guarded);
   if (!guarded && !all_finite(sums)) {
     guarded = true;
     sums = kernel.sum(loaded, guarded);
@@ -137,7 +139,7 @@ std::optional<Sums<double>> sum_in_lanes(const DriftKernel& kernel, const Block&
   return sums;
 }
 
-Sums<long double> sum_piece(const DriftKernel& kernel, const Piece& piece, double fill) {
+KernelSums<long double> sum_piece(const DriftKernel& kernel, const Piece& piece, double fill) {
   const Tensor reference = contiguous(piece.reference);
   const Tensor candidate = contiguous(piece.candidate);
   const std::int64_t size = reference.size();
@@ -148,11 +150,11 @@ Sums<long double> sum_piece(const DriftKernel& kernel, const Piece& piece, doubl
                  fill};
   };
   const std::int64_t in_lanes = kernel.sum == nullptr ? 0 : size - (size % kVectorMultiple);
-  Sums<long double> total = sum_exactly(block_at(in_lanes, size - in_lanes));
+  KernelSums<long double> total = sum_exactly(block_at(in_lanes, size - in_lanes));
   bool guarded = !std::isnan(fill);
   for (std::int64_t start = 0; start < in_lanes; start += kBlockElements) {
     const Block block = block_at(start, std::min(kBlockElements, in_lanes - start));
-    if (const std::optional<Sums<double>> sums = sum_in_lanes(kernel, block, guarded)) {
+    if (const std::optional<KernelSums<double>> sums = sum_in_lanes(kernel, block, guarded)) {
       add(total, *sums);
     } else {
       add(total, sum_exactly(block));
@@ -226,11 +228,11 @@ Drift measure_drift_with(const DriftKernel& kernel, const Tensor& reference,
     throw Error("cannot compare " + describe(reference) + " with " + describe(candidate));
   }
   const std::vector<Piece> pieces = pieces_of(reference, candidate);
-  std::vector<Sums<long double>> parts(pieces.size());
+  std::vector<KernelSums<long double>> parts(pieces.size());
   parallel_for(pieces.size(), threads,
                [&](std::size_t i) { parts[i] = sum_piece(kernel, pieces[i], fill); });
-  Sums<long double> total = kNoSums;
-  for (const Sums<long double>& part : parts) add(total, part);
+  KernelSums<long double> total = kNoSums;
+  for (const KernelSums<long double>& part : parts) add(total, part);
   const bool any = total.reference_min <= total.reference_max;
   return {.count = reference.size(),
           .nonfinite = total.nonfinite,

@@ -41,7 +41,7 @@ struct Avx2 {
 
 }  // namespace
 
-Sums<double> sum_avx2(const Block& block, bool guarded) {
+KernelSums<double> sum_avx2(const Block& block, bool guarded) {
   return LaneSums<Avx2>::sum(block, guarded);
 }
 

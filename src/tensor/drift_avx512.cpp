@@ -44,7 +44,7 @@ struct Avx512 {
 
 }  // namespace
 
-Sums<double> sum_avx512(const Block& block, bool guarded) {
+KernelSums<double> sum_avx512(const Block& block, bool guarded) {
   return LaneSums<Avx512>::sum(block, guarded);
 }
 

@@ -18,7 +18,7 @@ long double load_integer(const std::byte* from) {
   return static_cast<long double>(value);
 }
 
-long double load_exactly(Run run, std::int64_t index) {
+long double load_exactly(KernelRun run, std::int64_t index) {
   const std::byte* from = run.data + (index * dtype_bytes(run.dtype));
   if (run.dtype == DType::i64) return load_integer<std::int64_t>(from);
   if (run.dtype == DType::u64) return load_integer<std::uint64_t>(from);
@@ -49,8 +49,8 @@ const std::vector<DriftKernel>& usable_drift_kernels() {
   return kernels;
 }
 
-Sums<long double> sum_exactly(const Block& block) {
-  Sums<long double> sums{};
+KernelSums<long double> sum_exactly(const Block& block) {
+  KernelSums<long double> sums{};
   sums.reference_min = std::numeric_limits<long double>::infinity();
   sums.reference_max = -sums.reference_min;
   for (std::int64_t i = 0; i < block.count; ++i) {

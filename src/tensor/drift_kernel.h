@@ -9,21 +9,21 @@
 namespace driftline {
 
 // Consecutive elements at any alignment.
-struct Run {
+struct KernelRun {
   DType dtype;
   const std::byte* data;
 };
 
 struct Block {
-  Run reference;
-  Run candidate;
+  KernelRun reference;
+  KernelRun candidate;
   std::int64_t count;
   double fill;  // pairs at or below it are masked; NaN masks none
 };
 
 // Has no initialisers, so that files built for wider instructions share no code with the rest.
 template <typename Real>
-struct Sums {
+struct KernelSums {
   Real reference_squares;
   Real candidate_squares;
   Real error_squares;
@@ -43,22 +43,22 @@ struct DriftKernel {
   const char* name;
   // Takes f64, f32, f16 and bf16, and a count that kVectorMultiple divides. Unless `guarded`, it
   // ignores `fill`, and a NaN or infinity shows only as a sum that is not finite.
-  Sums<double> (*sum)(const Block& block, bool guarded);
+  KernelSums<double> (*sum)(const Block& block, bool guarded);
 };
 
 // Those that this processor can run, fastest first. The last has no `sum`: it is the scalar twin.
 const std::vector<DriftKernel>& usable_drift_kernels();
 
 // Any types and count, with range and precision to spare for f64 and 64-bit integers. Slow.
-Sums<long double> sum_exactly(const Block& block);
+KernelSums<long double> sum_exactly(const Block& block);
 
 // measure_unmasked_drift with a chosen kernel.
 Drift measure_drift_with(const DriftKernel& kernel, const Tensor& reference,
                          const Tensor& candidate, double fill, int threads);
 
 // Each is defined only on its own architecture.
-Sums<double> sum_avx512(const Block& block, bool guarded);
-Sums<double> sum_avx2(const Block& block, bool guarded);
-Sums<double> sum_neon(const Block& block, bool guarded);
+KernelSums<double> sum_avx512(const Block& block, bool guarded);
+KernelSums<double> sum_avx2(const Block& block, bool guarded);
+KernelSums<double> sum_neon(const Block& block, bool guarded);
 
 }  // namespace driftline

@@ -20,11 +20,11 @@ namespace driftline {
 template <typename Isa>
 class LaneSums {
  public:
-  static Sums<double> sum(const Block& block, bool guarded) {
+  static KernelSums<double> sum(const Block& block, bool guarded) {
     return with_type(block.reference.dtype, [&]<DType Reference>() {
       return with_type(block.candidate.dtype, [&]<DType Candidate>() {
         if constexpr (is_half(Reference) && is_half(Candidate)) {
-          Sums<double> sums{};
+          KernelSums<double> sums{};
           if (!guarded && sum_halves<Reference, Candidate>(block, sums)) return sums;
         }
         return guarded ? sum_as<Reference, Candidate, true>(block)
@@ -47,7 +47,7 @@ class LaneSums {
   static double greater(double a, double b) { return a > b ? a : b; }
 
   template <typename Function>
-  static Sums<double> with_type(DType dtype, const Function& function) {
+  static KernelSums<double> with_type(DType dtype, const Function& function) {
     if (dtype == DType::f32) return function.template operator()<DType::f32>();
     if (dtype == DType::f16) return function.template operator()<DType::f16>();
     if (dtype == DType::bf16) return function.template operator()<DType::bf16>();
@@ -55,7 +55,7 @@ class LaneSums {
   }
 
   template <DType Type>
-  static Vector load(Run run, std::int64_t index) {
+  static Vector load(KernelRun run, std::int64_t index) {
     constexpr std::int64_t kWide = Type == DType::f64 ? 8 : 4;
     constexpr std::int64_t kBytes = is_half(Type) ? 2 : kWide;
     const std::byte* from = run.data + (index * kBytes);
@@ -67,7 +67,7 @@ class LaneSums {
   // error, so that a small angle keeps those digits. False, and `sums` is void, if the sides are
   // too far apart for that or a sum leaves the range of floats.
   template <DType Reference, DType Candidate>
-  static bool sum_halves(const Block& block, Sums<double>& sums) {
+  static bool sum_halves(const Block& block, KernelSums<double>& sums) {
     using Narrow = Isa::Narrow;
     constexpr double kSmallestSafe = 1e-28;
     Narrow reference_squares{};
@@ -110,7 +110,7 @@ class LaneSums {
   }
 
   template <DType Reference, DType Candidate, bool Guarded>
-  static Sums<double> sum_as(const Block& block) {
+  static KernelSums<double> sum_as(const Block& block) {
     const Vector zero{};
     const Vector infinity = zero + kInfinity;
     const Vector fill = zero + block.fill;
@@ -150,7 +150,7 @@ class LaneSums {
       max_abs = Isa::max(max_abs, Isa::abs(error));
       unequal -= r != c;
     }
-    Sums<double> sums{0, 0, 0, 0, 0, kInfinity, -kInfinity, 0, 0, 0};
+    KernelSums<double> sums{0, 0, 0, 0, 0, kInfinity, -kInfinity, 0, 0, 0};
     for (int lane = 0; lane < kLanes; ++lane) {
       sums.reference_squares += reference_squares[lane];
       sums.candidate_squares += candidate_squares[lane];

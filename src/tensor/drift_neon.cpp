@@ -45,7 +45,7 @@ struct Neon {
 
 }  // namespace
 
-Sums<double> sum_neon(const Block& block, bool guarded) {
+KernelSums<double> sum_neon(const Block& block, bool guarded) {
   return LaneSums<Neon>::sum(block, guarded);
 }
 

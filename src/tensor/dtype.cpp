@@ -191,6 +191,11 @@ void store_element(DType dtype, double value, std::byte* to) {
   }
 }
 
+double fp4_value(int code) {
+  constexpr std::array<double, 8> kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return (code & 8) != 0 ? -kMagnitudes[code & 7] : kMagnitudes[code & 7];
+}
+
 double round_to(DType dtype, double value) {
   std::array<std::byte, 8> bytes{};
   store_element(dtype, value, bytes.data());
