@@ -5,8 +5,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from driftline.api import Result, check
     from driftline.errors import Error
+    from driftline.recording import record
 
-__all__ = ["Error", "Result", "check"]
+__all__ = ["Error", "Result", "check", "record"]
 
 
 def __getattr__(name: str) -> object:
@@ -14,5 +15,5 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'driftline' has no attribute {name!r}")
     import importlib
 
-    home = "driftline.errors" if name == "Error" else "driftline.api"
-    return getattr(importlib.import_module(home), name)
+    home = {"Error": "errors", "record": "recording"}.get(name, "api")
+    return getattr(importlib.import_module(f"driftline.{home}"), name)

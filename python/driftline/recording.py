@@ -1,0 +1,133 @@
+"""Records what the modules of any PyTorch model take and return, on any device."""
+
+import ctypes
+import dataclasses
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from driftline.trace_writer import TraceWriter
+
+_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Recording:
+    """Records every call of the model until it is closed. Each call is one step."""
+
+    def __init__(self, model: torch.nn.Module, writer: TraceWriter, names: list[str]) -> None:
+        self._writer, self._names = writer, names
+        self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._hooks = ExitStack()
+        self._hooks.callback(writer.close)
+        for path, module in model.named_modules():
+            if path and not isinstance(module, torch.jit.ScriptModule):
+                enter, leave = (functools.partial(f, path) for f in (self._enter, self._leave))
+                self._hooks.enter_context(module.register_forward_pre_hook(enter))
+                self._hooks.enter_context(module.register_forward_hook(leave))
+        # Serving engines call `forward` itself, which no hook sees.
+        forward = model.forward
+        if "forward" in vars(model):
+            self._hooks.callback(setattr, model, "forward", forward)
+        else:
+            self._hooks.callback(delattr, model, "forward")
+        step = functools.wraps(forward)(lambda *args, **named: self._step(forward, args, named))
+        vars(model)["forward"] = step
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def __enter__(self) -> "Recording":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _step(self, forward: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        given = dict(zip(self._names, arguments, strict=False)) | named
+        for name, item in given.items():
+            if isinstance(item, torch.Tensor):
+                self._add(name, item, role="input")
+            elif isinstance(lengths := getattr(item, "seq_lens", None), torch.Tensor):
+                self._add("seq_lens", lengths, role="input")
+        try:
+            result = forward(*arguments, **named)
+            for name, tensor in _tensors_in(result, ""):
+                self._add(name.lstrip(".") or "output", tensor, role="output")
+            return result
+        finally:
+            self._writer.step += 1
+
+    def _enter(self, path: str, _: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        """Keeps the inputs that no module returned, such as attention's result."""
+        for index, item in enumerate(arguments):
+            new = isinstance(item, torch.Tensor) and self._seen.get(id(item)) is not item
+            if new and item.is_floating_point():
+                self._add(f"{path}.inputs.{index}", item)
+
+    def _leave(self, path: str, module: torch.nn.Module, _: Any, result: Any) -> None:
+        for name, tensor in _tensors_in(result, path):
+            if self._seen.get(id(tensor)) is not tensor or not any(module.children()):
+                self._add(name, tensor, module=path, operation=type(module).__name__)
+
+    def _add(self, name: str, tensor: torch.Tensor, **fields: str) -> None:
+        self._seen[id(tensor)] = tensor
+        if hasattr(tensor, "to_local"):  # a DTensor: this rank's part
+            tensor = tensor.to_local()
+        if tensor.dtype not in _TYPES or tensor.is_meta or tensor.layout != torch.strided:
+            return
+        # A collective's result is a wrapper with no memory of its own, so copy even on the CPU.
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
+        self._writer.add(name, _TYPES[host.dtype], host.shape, data, **fields)
+
+
+def record(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    stream: str = "",
+    names: list[str] | None = None,
+) -> Recording:
+    """Starts to record `model` to a trace. Use the result in `with`, or leave it running.
+
+    Under torch.distributed, every rank calls this with the same path. `stream` tells apart models
+    that share a path, such as "target" and "draft". `names` are the reference's names for the
+    model's positional arguments, where they differ from its own.
+    """
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed else 0
+    ranks = torch.distributed.get_world_size() if distributed else 1
+    names = names or list(inspect.signature(model.forward).parameters)
+    return Recording(model, TraceWriter(path, stream, rank, ranks), names)
+
+
+def _tensors_in(item: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    parts: Any = ()
+    if isinstance(item, torch.Tensor):
+        yield name, item
+    elif isinstance(item, Mapping):
+        parts = item.items()
+    elif isinstance(item, list | tuple):
+        parts = enumerate(item)
+    elif dataclasses.is_dataclass(item):
+        parts = vars(item).items()
+    for key, part in parts:
+        yield from _tensors_in(part, f"{name}.{key}")
