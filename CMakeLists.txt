@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version}")
 project(driftline VERSION ${version} LANGUAGES CXX)
 
 option(DRIFTLINE_TESTS "Build the unit tests" OFF)
+option(DRIFTLINE_FUZZ "Build the fuzz targets; needs Clang" OFF)
 option(DRIFTLINE_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -77,4 +78,21 @@ if(DRIFTLINE_TESTS)
   set_source_files_properties(tests/unit/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
   enable_testing()
   add_test(NAME unit COMMAND driftline_tests)
+endif()
+
+# Only the parsers are built again with instrumentation. Without libFuzzer the file is compiled for
+# clang-tidy's sake alone.
+if(DRIFTLINE_FUZZ)
+  set(parsers ${sources})
+  list(FILTER parsers INCLUDE REGEX
+       "/src/((support|tensor|trace|formats)/[^/]*|dump/(checkpoint|edge_llm|run|sequences).cpp)$")
+  add_executable(driftline_fuzz tests/fuzz/fuzz.cpp ${parsers})
+  target_include_directories(driftline_fuzz PRIVATE include src)
+  target_compile_options(driftline_fuzz PRIVATE
+    -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+  target_link_options(driftline_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
+  target_link_libraries(driftline_fuzz PRIVATE driftline_dependencies)
+elseif(DRIFTLINE_TESTS)
+  add_library(driftline_fuzz OBJECT EXCLUDE_FROM_ALL tests/fuzz/fuzz.cpp)
+  target_link_libraries(driftline_fuzz PRIVATE driftline_core)
 endif()

@@ -14,7 +14,7 @@ CXX_FILES = $(shell find include src tests bench -name '*.cpp' -o -name '*.h')
 
 WORKER := workers/llama_cpp.cpp
 
-.PHONY: build demo test lint format wheel bench corpus test-neon clean
+.PHONY: build demo test lint format wheel bench corpus fuzz test-neon clean
 .NOTPARALLEL:
 
 build: $(BUILD)/build.ninja
@@ -57,6 +57,12 @@ corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
 # Where conda-forge has no such build, the tests that need one are skipped, and say so.
 build/llama.cpp: | $(VENV)/.build
 	-$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222 cpu*'
+
+# Needs Clang 16 or newer with its sanitizers' runtime: `make fuzz CXX=clang++ FUZZ_SECONDS=600`.
+fuzz: export DRIFTLINE_BINARY = $(CURDIR)/$(BUILD)/driftline
+fuzz: build build/fuzz/build.ninja $(VENV)/.run $(VENV)/.test
+	$(TOOLS) cmake --build build/fuzz -j $(JOBS) --target driftline_fuzz
+	$(VENV)/bin/python tests/fuzz/run.py build/fuzz $(FUZZ_SECONDS)
 
 # The NEON kernel's tests on another architecture. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-neon: $(BUILD)/build.ninja

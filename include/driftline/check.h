@@ -39,12 +39,21 @@ struct Gate {
   std::optional<double> min_top1;
 };
 
+// For a candidate that is a dump.
+struct DumpRequest {
+  std::string weights;    // the quantized checkpoint that the engine loaded
+  std::string precision;  // the engine's arithmetic; inferred if empty
+  std::string graph;      // the engine's ONNX, as a map of its tensors
+  std::string draft;      // the reference of the `draft` stream
+};
+
 struct CheckRequest {
   ReferenceSource reference;
   std::filesystem::path candidate;
   InputRequest inputs;
   EngineRequest engine;
   Gate gate;
+  DumpRequest dump;
   std::filesystem::path reproducer;  // a folder to write the first fault's failing subgraph to
   std::optional<int> decode;         // steps after the prefill; by default a few, if it has a cache
   bool sweep = false;                // also try many lengths, paddings and orders of work

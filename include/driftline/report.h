@@ -111,7 +111,9 @@ struct Report {
   std::vector<std::string> notes;
   std::optional<Preflight> preflight;
   std::optional<Repeat> again;
-  std::string engine = "ONNX";  // whose nodes the faults name
+  std::string engine = "ONNX";  // whose nodes the faults name; empty if they name tensors
+  // The share of rounds that kept a draft's first guess, its second, and so on.
+  std::vector<double> acceptance;
 };
 
 // The answer first, in about 20 lines. Text from models and files is escaped.

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "check/background.h"
+#include "check/check_dump.h"
 #include "check/gguf_subject.h"
 #include "check/onnx_subject.h"
 #include "check/preflight.h"
@@ -181,6 +182,7 @@ class Check {
 }  // namespace
 
 Report check(const CheckRequest& request) {
+  if (is_dump_or_port(request)) return check_dump(request);
   if (!request.reproducer.empty()) require_reproducer_folder(request.reproducer);
   return Check(request).run();
 }

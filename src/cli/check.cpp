@@ -49,7 +49,7 @@ Command check_command() {
       {{"REFERENCE", &request.reference.name, "",
         "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
        {"CANDIDATE", &arguments->candidate, "",
-        "An ONNX file, an exporter's folder, or a GGUF file"}}};
+        "An ONNX or GGUF file, an exporter's folder, an engine's dump, or file.py:function"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);
   command.options.insert(
       command.options.end(),
@@ -63,12 +63,22 @@ Command check_command() {
         "Also try many lengths and paddings, and report the smallest input that fails"},
        {"--again", &arguments->again, "REPORT",
         "Repeat the check that wrote this --json report: few layers, whole model, then its test"},
+       {"--weights", &request.dump.weights, "DIR",
+        "For a dump: the quantized checkpoint that the engine loaded"},
+       {"--precision", &request.dump.precision, "P",
+        "For a dump: fp32, tf32, fp16, bf16, fp8 or nvfp4 arithmetic (default: inferred)"},
+       {"--graph", &request.dump.graph, "FILE",
+        "For a dump: the engine's ONNX, to place its tensors by"},
+       {"--draft", &request.dump.draft, "REFERENCE",
+        "For a dump: the Eagle checkpoint of its draft stream"},
        {"--reproducer", &arguments->reproducer, "DIR",
         "Write the first fault's subgraph, its test data and a script there"}});
   arguments->gate.add_to(command.options);
   command.inputs = [arguments] {
+    const DumpRequest& dump = arguments->request.dump;
     return arguments->gate.with_files(
-        files_read({arguments->request.reference.name, arguments->candidate, arguments->again},
+        files_read({arguments->request.reference.name, arguments->candidate, arguments->again,
+                    dump.weights, dump.graph, dump.draft},
                    arguments->request.inputs));
   };
   command.run = [arguments](const CommonOptions& common) {

@@ -16,35 +16,6 @@ constexpr double kSmallestNoise = 0x1p-17;
 // No floor is this high, so a larger error needs no noisy replay to be a fault.
 constexpr double kGross = 0.25;
 
-// Rounding in a sum grows with the root of its length. Kernels add in blocks and lanes, which
-// measures as about an eighth of that.
-double summation_gain(const ReferenceGraph& graph, const Operation& operation) {
-  double length = 1;
-  const Shape& result = graph.values[operation.outputs[0]].shape;
-  for (const ValueId input : operation.inputs) {
-    const Shape& shape = graph.values[input].shape;
-    if (shape.empty() || element_count(shape) == 0 || element_count(result) == 0) continue;
-    if (operation.is_product() && shape.size() > 2 && graph.values[input].from_weights) {
-      length = std::max(length, static_cast<double>(element_count(shape)) / shape[0]);
-    } else if (operation.is_product() || operation.is({"softmax", "safe_softmax", "log_softmax",
-                                                       "layer_norm", "rms_norm", "cumsum"})) {
-      if (graph.is_activation(input)) length = std::max(length, static_cast<double>(shape.back()));
-    } else if (operation.is({"group_norm", "instance_norm"})) {
-      length = std::max(length, static_cast<double>(shape.back()));
-    } else if (graph.is_activation(input) && !operation.is_movement()) {
-      length = std::max(length, static_cast<double>(element_count(shape)) / element_count(result));
-    }
-  }
-  return std::max(1.0, std::sqrt(length) / 8);
-}
-
-// These are approximated to an absolute error near their largest value, not a relative one.
-bool saturates(const Operation& operation) {
-  return operation.is({"sigmoid", "tanh", "erf", "gelu", "silu", "mish", "softplus", "elu", "selu",
-                       "hardsigmoid", "hardswish", "log", "log1p", "log_softmax", "log_sigmoid",
-                       "lstm", "gru"});
-}
-
 // x * g(x) multiplies that error by x, which is about this large where g has not yet saturated.
 double gate_gain(const Operation& operation) {
   return operation.is({"gelu", "silu", "mish"}) ? 4 : 1;
@@ -81,6 +52,34 @@ Judgement judge_exactly(const Tensor& own, const Tensor& candidate,
 }
 
 }  // namespace
+
+// Rounding in a sum grows with the root of its length. Kernels add in blocks and lanes, which
+// measures as about an eighth of that.
+double summation_gain(const ReferenceGraph& graph, const Operation& operation) {
+  double length = 1;
+  const Shape& result = graph.values[operation.outputs[0]].shape;
+  for (const ValueId input : operation.inputs) {
+    const Shape& shape = graph.values[input].shape;
+    if (shape.empty() || element_count(shape) == 0 || element_count(result) == 0) continue;
+    if (operation.is_product() && shape.size() > 2 && graph.values[input].from_weights) {
+      length = std::max(length, static_cast<double>(element_count(shape)) / shape[0]);
+    } else if (operation.is_product() || operation.is({"softmax", "safe_softmax", "log_softmax",
+                                                       "layer_norm", "rms_norm", "cumsum"})) {
+      if (graph.is_activation(input)) length = std::max(length, static_cast<double>(shape.back()));
+    } else if (operation.is({"group_norm", "instance_norm"})) {
+      length = std::max(length, static_cast<double>(shape.back()));
+    } else if (graph.is_activation(input) && !operation.is_movement()) {
+      length = std::max(length, static_cast<double>(element_count(shape)) / element_count(result));
+    }
+  }
+  return std::max(1.0, std::sqrt(length) / 8);
+}
+
+bool saturates(const Operation& operation) {
+  return operation.is({"sigmoid", "tanh", "erf", "gelu", "silu", "mish", "softplus", "elu", "selu",
+                       "hardsigmoid", "hardswish", "log", "log1p", "log_softmax", "log_sigmoid",
+                       "lstm", "gru"});
+}
 
 Judgement Judge::judge(ValueId value, const Tensor& own, const Tensor& candidate,
                        double uncertainty, const Change& change) {

@@ -19,6 +19,12 @@ inline constexpr double kFloatStep = 0x1p-24;
 inline constexpr double kFloatMargin = 16;
 inline constexpr double kCoarseMargin = 4;
 
+// How many rounding steps the sums inside an operation add up to.
+double summation_gain(const ReferenceGraph& graph, const Operation& operation);
+
+// Whether kernels approximate it to an absolute error near its largest value, not a relative one.
+bool saturates(const Operation& operation);
+
 struct Judgement {
   double error = 0;           // relative L2
   double floor = 0;           // the same measure, for rounding alone
@@ -32,16 +38,17 @@ class Judge {
  public:
   Judge(Replay& replay, std::vector<Tensor> token_masks)
       : replay_(replay), token_masks_(std::move(token_masks)) {}
+  virtual ~Judge() = default;
 
   // `own` is the reference's `value` under `change`. `uncertainty` is the relative rounding of
   // candidate constants in the span that the reference could not be given; 0 if there are none.
-  Judgement judge(ValueId value, const Tensor& own, const Tensor& candidate, double uncertainty,
-                  const Change& change = {});
+  virtual Judgement judge(ValueId value, const Tensor& own, const Tensor& candidate,
+                          double uncertainty, const Change& change = {});
 
   // The relative error at real tokens, with no verdict: for ranking what-ifs.
   [[nodiscard]] double distance(ValueId value, const Tensor& own, const Tensor& candidate) const;
 
-  [[nodiscard]] std::vector<std::uint8_t> padded(const Shape& shape) const {
+  [[nodiscard]] virtual std::vector<std::uint8_t> padded(const Shape& shape) const {
     return padded_entries(shape, token_masks_);
   }
   [[nodiscard]] const std::vector<Tensor>& token_masks() const { return token_masks_; }

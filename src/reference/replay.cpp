@@ -81,8 +81,12 @@ std::optional<Tensor> Replay::attempt(ValueId target, const Change& change) {
   }
 }
 
-Tensor Replay::disturbed(ValueId target, const Change& change, const Disturb& disturb, int seed) {
-  return run(span(target, change), {target}, change, disturb, seed)[0];
+std::vector<Tensor> Replay::disturbed(const std::vector<ValueId>& targets, const Change& change,
+                                      const Disturb& disturb, int seed) {
+  const auto given = [&](ValueId value) {
+    return is_pinned(value) || change.values.contains(value);
+  };
+  return run(ancestors(targets, given), targets, change, disturb, seed);
 }
 
 std::vector<Tensor> Replay::run(const std::vector<int>& operations,

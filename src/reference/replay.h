@@ -55,7 +55,11 @@ class Replay {
   std::optional<Tensor> attempt(ValueId target, const Change& change);
 
   // Runs the whole span again with noise.
-  Tensor disturbed(ValueId target, const Change& change, const Disturb& disturb, int seed);
+  Tensor disturbed(ValueId target, const Change& change, const Disturb& disturb, int seed) {
+    return disturbed(std::vector{target}, change, disturb, seed)[0];
+  }
+  std::vector<Tensor> disturbed(const std::vector<ValueId>& targets, const Change& change,
+                                const Disturb& disturb, int seed);
 
  private:
   using Stop = std::function<bool(ValueId)>;

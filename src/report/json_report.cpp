@@ -103,6 +103,7 @@ Json report_json(const Report& report) {
           {"headline", report.headline},
           {"outputs", outputs},
           {"costs", costs},
+          {"acceptance", report.acceptance},
           {"warnings", report.warnings},
           {"notes", report.notes},
           {"preflight", report.preflight ? preflight_json(*report.preflight) : Json()},

@@ -55,7 +55,9 @@ std::string place_of(const Fault& fault, const Report& report) {
   std::string place = fault.source;
   if (!fault.node.empty()) {
     if (!place.empty()) place += ", ";
-    place += (report.command == "check" ? report.engine + " node " : "tensor ") + fault.node;
+    place += (report.command == "check" && !report.engine.empty() ? report.engine + " node "
+                                                                  : "tensor ") +
+             fault.node;
   }
   if (fault.step > 0) place += fmt::format(", step {}", fault.step);
   if (fault.stream) place += ", stream " + *fault.stream;

@@ -85,7 +85,7 @@ def load(
     if module is not None:
         model = Model(_checked(module, "the reference"))
     elif re.search(r"\.py(:\w*)?$", reference):
-        model = _from_file(reference)
+        model = from_file(reference)
     else:
         model = _from_hub(reference, revision, trust_remote_code, layers)
     if layers:
@@ -115,10 +115,10 @@ def _checked(module: object, where: str) -> torch.nn.Module:
     return module
 
 
-def _from_file(reference: str) -> Model:
+def from_file(reference: str, side: str = "reference") -> Model:
     name, _, function = reference.rpartition(":")
     if not name.endswith(".py") or not function:
-        raise Error("the reference names no function", where=reference, help=_FORMS)
+        raise Error(f"the {side} names no function", where=reference, help=_FORMS)
     path = Path(name).resolve()
     spec = importlib.util.spec_from_file_location(f"driftline_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -136,7 +136,7 @@ def _from_file(reference: str) -> Model:
         raise
     except (Exception, SystemExit) as error:
         raise Error(
-            "the reference's code failed",
+            f"the {side}'s code failed",
             where=reference,
             note=summarize(error),
             help="call the function yourself, with no arguments, to see the traceback",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from driftline.reference import binding, loading, preflight, replay
+from driftline.reference import binding, dumps, loading, preflight, replay
 from driftline.reference.exchange import Exchange
 from driftline.reference.generation import Generation, rounded_weights
 from driftline.reference.graph import Graph
@@ -48,6 +48,15 @@ class Session:
         """Lets the next inputs drive another part of the model."""
         self._generation.part, self._rounded = None, {}
         return {}
+
+    def record_port(self, port: str, inputs: Message, path: str) -> Message:
+        dumps.record_port(self._model, port, self._views(inputs), path)
+        return {}
+
+    def load_draft(self, draft: str) -> Message:
+        """Makes the draft the reference, and says which of the target's states it reads."""
+        self._model, layers = dumps.load_draft(self._model, draft)
+        return self.forget_part() | {"layers": layers}
 
     def identify(self) -> Message:
         return preflight.identify(self._model)

@@ -1,0 +1,59 @@
+// The quantized checkpoint that an engine loaded: its weights as floats, and how it quantizes
+// what they multiply. docs/dumps.md lists the layouts.
+#pragma once
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "driftline/tensor.h"
+
+namespace driftline {
+
+struct Quantizer {
+  enum class Kind : std::uint8_t { none, fp8, int8, nvfp4 };
+
+  Kind kind = Kind::none;
+  double scale = 0;  // what one stored unit stands for; 0 if it is worked out from each input
+
+  // `input` as the engine's product sees it.
+  [[nodiscard]] Tensor apply(const Tensor& input) const;
+};
+
+struct StoredMatrix {
+  Tensor values;
+  std::string format;  // "FP8", "NVFP4", "4-bit", ...; empty if it is not quantized
+  double error = 0;    // the relative error that right rounding to that format leaves
+};
+
+class Checkpoint {
+ public:
+  // A folder of safetensors files, or one such file. Throws Error if it is neither.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  // What stands for the reference's weight of that name and shape; empty if nothing does. The scale
+  // named `without`, such as "weight_scale", is left out. Throws Error if its parts do not fit.
+  [[nodiscard]] std::optional<StoredMatrix> weight(const std::string& name, const Shape& shape,
+                                                   std::string_view without = "") const;
+
+  [[nodiscard]] Quantizer quantizer(const std::string& weight) const;
+
+  // The scales that lie beside a weight, by their last name.
+  [[nodiscard]] std::map<std::string, Tensor> scales(const std::string& weight) const;
+
+  [[nodiscard]] bool quantizes_cache() const { return quantizes_cache_; }
+
+ private:
+  using Parts = std::map<std::string, Tensor, std::less<>>;
+  [[nodiscard]] const Parts* parts_of(const std::string& weight) const;
+  [[nodiscard]] std::optional<StoredMatrix> experts(const std::string& name,
+                                                    const Shape& shape) const;
+
+  std::filesystem::path path_;
+  std::map<std::string, Parts> modules_;
+  bool zeros_less_one_ = true;  // GPTQ's first format stores each zero point that way
+  bool quantizes_cache_ = false;
+};
+
+}  // namespace driftline

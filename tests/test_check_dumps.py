@@ -1,0 +1,336 @@
+"""`check REFERENCE DUMP`: dense dumps, caches alone, quantized engines, Eagle and PyTorch ports."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import driftline as api
+from engines import (
+    DraftEngine,
+    Engine,
+    eagle3,
+    edge_llm_dump,
+    edge_llm_golden,
+    llama,
+    prompt,
+    sglang_dump,
+    speculate,
+)
+from quantized import FORMATS, quantize
+
+PROMPTS = [prompt(19), prompt(11, seed=2)]
+ROUNDS = [[1, 1]] * 3
+TYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def binary(driftline, monkeypatch):
+    monkeypatch.setenv("DRIFTLINE_BINARY", str(driftline.binary))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return llama()
+
+
+def check(*arguments, **options):
+    return api.check(*arguments, threads=1, **options)
+
+
+def assert_passes(result):
+    assert result.exit_code == 0, result.text
+
+
+def only_fault(result, module, cause, step=0):
+    assert result.exit_code == 1, result.text
+    [fault] = result.data["faults"]
+    assert (fault["modules"], fault["cause"], fault["step"]) == ([module], cause, step), result.text
+    return fault
+
+
+def served(model, folder, prompts=PROMPTS[:1], late=True, **settings):
+    engine = Engine(model, **settings)
+    with sglang_dump(engine, folder, late=late):
+        engine.generate(prompts, 2)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_healthy_sglang_dump_passes(model, tmp_path, dtype):
+    result = check(model, served(model, tmp_path, PROMPTS, dtype != torch.float16, dtype=dtype))
+    assert_passes(result)
+    assert result.data["coverage"]["unmatched"] == []
+    assert result.data["outputs"][0]["error"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("fault", "module", "cause", "step"),
+    [
+        ("scale", "self_attn", "scale", 0),
+        ("rope", "self_attn", "rope", 0),
+        ("position", "self_attn", "position", 1),
+        ("activation", "mlp.act_fn", "activation", 0),
+        ("weights", "mlp.down_proj", "unknown", 0),
+    ],
+)
+def test_fault_in_sglang_dump_is_located(model, tmp_path, fault, module, cause, step):
+    result = check(model, served(model, tmp_path, faults={fault: 1}))
+    found = only_fault(result, f"model.layers.1.{module}", cause, step)
+    assert found["proven"] == (cause != "unknown")
+
+
+def test_independent_faults_are_all_found(model, tmp_path):
+    result = check(model, served(model, tmp_path, faults={"scale": "all", "weights": 1}))
+    assert [fault["modules"] for fault in result.data["faults"]] == [
+        [f"model.layers.{layer}.self_attn" for layer in range(3)],
+        ["model.layers.1.mlp.down_proj"],
+    ], result.text
+
+
+def test_passes_are_threaded_by_content(model, tmp_path):
+    """A warm-up, two prompts of one length, a prefix that is reused, and a request that ends."""
+    engine, first, second = Engine(model), prompt(9), prompt(9, seed=3)
+    with sglang_dump(engine, tmp_path):
+        engine.generate([prompt(4, seed=9)], 1, first_name=7)
+        engine.step((0, 0, first), (1, 0, second))
+        for kernel in engine.kernels():
+            kernel.cache[2] = kernel.cache[0]
+        engine.step((2, 6, prompt(3, seed=4)))
+        engine.step((1, 9, [5]), (2, 9, [6]))
+        engine.step((2, 10, [8]))
+    result = check(model, tmp_path)
+    assert_passes(result)
+    assert "4 runs" in result.text
+
+
+def test_tokens_with_no_history_are_not_judged(model, tmp_path):
+    served(model, tmp_path, late=False)
+    next(tmp_path.glob("*/Pass00000.pt")).unlink()
+    result = check(model, tmp_path)
+    assert result.exit_code == 3
+    assert "earlier tokens are not in the dump" in result.data["headline"]
+
+
+def test_another_checkpoint_is_inconclusive(model, tmp_path):
+    other = copy.deepcopy(model)
+    for weight in other.parameters():
+        weight.data = weight.data.flip(0)
+    result = check(other, served(model, tmp_path))
+    assert result.exit_code == 3, result.text
+
+
+def test_narrow_products_in_an_fp32_dump_are_no_fault(model, tmp_path):
+    def linear(name, x):
+        return torch.nn.functional.linear(x.half().float(), model.get_submodule(name).weight)
+
+    dump = served(model, tmp_path, dtype=torch.float32, linear=linear)
+    result = check(model, dump)
+    assert_passes(result)
+    assert "fp16 arithmetic (inferred)" in result.text
+    assert check(model, dump, precision="fp32").exit_code == 1
+
+
+@pytest.fixture
+def golden(model, tmp_path):
+    path = tmp_path / "golden.safetensors"
+    return path, edge_llm_golden(copy.deepcopy(model).half(), PROMPTS, path, 6)
+
+
+def cached(model, tmp_path, forced, rounds=ROUNDS, cache_type=None, **settings):
+    engine = Engine(model, **{"dtype": torch.float16} | settings)
+    path = tmp_path / "edgellm_dump.safetensors"
+    return edge_llm_dump(engine, PROMPTS, path, rounds, forced, cache_type)
+
+
+def test_healthy_caches_pass(model, tmp_path, golden, driftline):
+    """Speculative rounds commit none or several tokens, and the first row ends early."""
+    assert_passes(check(model, golden[0]))
+    dump = cached(model, tmp_path, golden[1], [[1, 2], [0, 1], [2, 1], [None, 2]])
+    assert_passes(check(model, dump, golden[0]))
+    assert driftline("compare", golden[0], dump).returncode == 0
+
+
+def test_eight_bit_cache_passes(model, tmp_path, golden):
+    dump = cached(model, tmp_path, golden[1], cache_type=torch.float8_e4m3fn)
+    assert_passes(check(model, dump, golden[0]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "module", "cause", "step"),
+    [
+        ("scale", ".self_attn", "scale", 0),
+        ("rope", ".self_attn", "rope", 0),
+        ("position", ".self_attn", "position", 1),
+        ("activation", ".mlp.act_fn", "activation", 0),
+        ("weights", "", "unknown", 0),
+    ],
+)
+def test_one_fault_in_caches_is_one_entry(model, tmp_path, golden, fault, module, cause, step):
+    dump = cached(model, tmp_path, golden[1], faults={fault: 1})
+    only_fault(check(model, dump, golden[0]), "model.layers.1" + module, cause, step)
+
+
+def test_cache_row_that_changes_is_stale(model, tmp_path, golden):
+    tensors = load_file(dump := cached(model, tmp_path, golden[1]))
+    tensors["round_2.layer_1.kv"][1, 0, :, 3] = 0
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, dump)
+    [fault] = check(model, dump, golden[0]).data["faults"]
+    assert (fault["cause"], fault["step"], fault["node"]) == ("stale", 2, "row_1.layer_1.key")
+
+
+def test_forced_tokens_and_unforced_runs(model, tmp_path, golden, driftline):
+    driftline("inspect", golden[0], "--forced-tokens", tmp_path / "forced.txt")
+    lines = (tmp_path / "forced.txt").read_text().splitlines()
+    assert [list(map(int, line.split())) for line in lines] == golden[1]
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(golden[0]).items()}
+    tensors["generated_ids"] += 1
+    save_file(tensors, other := tmp_path / "other.safetensors")
+    assert_passes(check(model, cached(model, tmp_path, None), other))
+    with pytest.raises(api.Error, match="golden dump"):
+        check(model, cached(model, tmp_path, None))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_healthy_quantized_engine_passes(model, tmp_path, name):
+    linear = quantize(model, name, tmp_path / "weights", prompt(40, seed=5))
+    dump = served(model, tmp_path / "dump", linear=linear)
+    result = check(model, dump, weights=tmp_path / "weights", max_error=1)
+    assert_passes(result)
+    assert "replayed with the checkpoint's 21" in result.text
+    if name == "fp8":
+        assert check(model, dump).exit_code == 3
+        assert_passes(check(model, dump, precision="fp8"))
+
+
+@pytest.mark.parametrize(
+    ("name", "which", "cause", "scale"),
+    [
+        ("fp8", True, "scale", "weight_scale "),
+        ("nvfp4", True, "scale", "weight_scale_2"),
+        ("nvfp4", "blocks", "quantization", "weight_scale "),
+    ],
+)
+def test_lost_scale_is_found(model, tmp_path, name, which, cause, scale):
+    module = "model.layers.1.mlp.down_proj"
+    linear = quantize(model, name, tmp_path / "weights", prompt(40, seed=5), {module: which})
+    result = check(
+        model, served(model, tmp_path / "d", linear=linear), weights=tmp_path / "weights"
+    )
+    assert only_fault(result, module, cause)["proven"]
+    assert scale in result.text
+
+
+@pytest.mark.parametrize("scale", ["weight_scale", "input_scale"])
+def test_checkpoint_does_not_set_its_own_floor(model, tmp_path, scale):
+    module = "model.layers.1.self_attn.o_proj"
+    edit = lambda tensors: tensors[f"{module}.{scale}"].div_(64)  # noqa: E731
+    linear = quantize(model, "fp8", tmp_path / "weights", prompt(40, seed=5), edit=edit)
+    result = check(
+        model, served(model, tmp_path / "d", linear=linear), weights=tmp_path / "weights"
+    )
+    assert result.exit_code == 1
+    assert [module] in [f["modules"] for f in result.data["faults"] if f["cause"] == "quantization"]
+
+
+def speculated(tmp_path, layers=(2, 4, 5), faults=None, name="dump"):
+    model = llama(layers=8)
+    target = Engine(model)
+    draft = DraftEngine(eagle3(model, tmp_path / "draft"), faults=faults or {})
+    [truth] = Engine(model).generate(PROMPTS[1:], 16)
+    folder = tmp_path / name
+    with sglang_dump(target, folder / "target"), sglang_dump(draft, folder / "draft"):
+        speculate(target, draft, PROMPTS[1], [3, 0, 1, 2, 0], layers, truth)
+    return model, folder
+
+
+def test_healthy_eagle_passes_and_reports_acceptance(tmp_path):
+    result = check(*speculated(tmp_path), draft=tmp_path / "draft")
+    assert_passes(result)
+    assert result.data["acceptance"] == [0.75, 0.5, 0.25]
+    assert "draft: judged" in result.text
+
+
+def test_fault_in_the_draft_leaves_the_target_clean(tmp_path, driftline):
+    model, dump = speculated(tmp_path, faults={"activation": 0})
+    result = check(model, dump, draft=tmp_path / "draft")
+    assert only_fault(result, "model.midlayer.mlp.act_fn", "activation")["stream"] == "draft"
+    assert "target is clean" in result.data["headline"]
+    assert "the draft stream was not judged" in check(model, dump).text
+
+    _, healthy = speculated(tmp_path, name="healthy")
+    assert [f["stream"] for f in driftline("compare", healthy, dump).json["faults"]] == ["draft"]
+    one_sided = driftline("compare", healthy / "target", dump)
+    assert one_sided.returncode == 3
+    assert "only the candidate is split into streams" in one_sided.stdout
+
+
+def test_draft_fed_the_wrong_layer_is_named(tmp_path):
+    result = check(*speculated(tmp_path, layers=(2, 3, 5)), draft=tmp_path / "draft")
+    fault = only_fault(result, "model.fc", "layout")
+    assert fault["parameters"] == {"layers": [2, 3, 5], "expected": [2, 4, 5]}
+    assert "fed the wrong target layer" in fault["summary"]
+
+
+@pytest.mark.parametrize("kind", ["Qwen3", "Gemma2", "Mixtral"])
+def test_recorded_generation_passes(tmp_path, kind):
+    reference = llama(kind=kind, pad_token_id=0)
+    engine = copy.deepcopy(reference).bfloat16()
+    engine.set_attn_implementation("eager")
+    ids = torch.tensor([PROMPTS[0], [0] * 8 + PROMPTS[1]])
+    with api.record(engine, tmp_path / "run"):
+        engine.generate(ids, attention_mask=(ids != 0).long(), max_new_tokens=3, do_sample=False)
+    assert "forward" not in vars(engine)
+    result = check(reference, tmp_path / "run")
+    assert_passes(result)
+    assert result.data["coverage"]["steps"] == 2
+
+
+PORT = """
+import torch, engines
+
+class Port(torch.nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+        engine = engines.Engine(engines.llama(), **settings)
+        self.table, self.last = engine.model.embed_tokens, engine.model.norm
+        self.head = engine.logits_processor
+        for index, layer in enumerate(engine.model.layers):
+            setattr(self, "abc"[index], layer)
+
+    def forward(self, tokens):
+        rows, length = tokens.shape
+        positions = torch.arange(length).repeat(rows)
+        batch = engines.Batch(tokens, positions, None, [(i, length) for i in range(rows)], True)
+        x, residual = self.table(tokens.flatten()), None
+        for layer in (self.a, self.b, self.c):
+            x, residual = layer(x, residual, batch)
+        return self.head(self.last(x, residual)[0], batch).unflatten(0, (rows, length))
+
+def build():
+    return Port(faults=FAULTS)
+"""
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({}, []),
+        ({"scale": 1}, [(["model.layers.1.self_attn"], "scale")]),
+        (
+            {"weights": 0, "activation": 2},
+            [
+                (["model.layers.0.mlp.down_proj"], "unknown"),
+                (["model.layers.2.mlp.act_fn"], "activation"),
+            ],
+        ),
+    ],
+)
+def test_pytorch_port_with_other_names(model, tmp_path, faults, expected):
+    (tmp_path / "port.py").write_text(PORT.replace("FAULTS", repr(faults)))
+    save_file({"input_ids": torch.tensor([prompt(17), prompt(17, 4)])}, tmp_path / "ids")
+    result = check(model, f"{tmp_path}/port.py:build", tmp_path / "ids")
+    assert result.exit_code == bool(faults), result.text
+    assert [(f["modules"], f["cause"]) for f in result.data["faults"]] == expected, result.text
