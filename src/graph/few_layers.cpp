@@ -101,10 +101,20 @@ std::pair<int, Node> bridge(const Flow& flow, const std::vector<int>& sums, int 
   throw Error("cannot find the norm that ends a layer of the candidate").help("leave out --layers");
 }
 
+Model without_dead_parts(Model model) {
+  const Flow flow(model);
+  std::vector<Node> nodes;
+  for (const int index : flow.live()) nodes.push_back(flow.node(index));
+  std::erase_if(model.graph.constants, [&](const auto& item) {
+    return flow.value(item.first).consumers.empty() && !flow.value(item.first).is_output;
+  });
+  model.graph.nodes = std::move(nodes);
+  return model;
+}
+
 }  // namespace
 
 Model first_layers(Model model, const LayerCut& cut) {
-  Graph& graph = model.graph;
   const Flow whole(model);
   const std::vector<int> sums = residual_sums(whole);
   const int first = sum_at_cut(whole, sums, cut);
@@ -116,24 +126,25 @@ Model first_layers(Model model, const LayerCut& cut) {
         whole.value(whole.node(index).outputs[0]).basis == Basis::activation)
       dropped.insert(index);
   }
-  const auto [place, replacement] = bridge(whole, sums, first, cut.ends_in_sum);
-  graph.nodes[place] = replacement;
-
-  const Flow bridged(model);
-  std::erase_if(graph.outputs, [&](const Port& output) {
-    return std::ranges::any_of(behind(bridged, output.name),
-                               [&](int index) { return dropped.contains(index); });
-  });
-  if (graph.outputs.empty())
-    throw Error("every output of the candidate needs its later layers").help("leave out --layers");
-  const Flow left(model);
-  std::vector<Node> nodes;
-  for (const int index : left.live()) nodes.push_back(left.node(index));
-  std::erase_if(graph.constants, [&](const auto& item) {
-    return left.value(item.first).consumers.empty() && !left.value(item.first).is_output;
-  });
-  graph.nodes = std::move(nodes);
-  return model;
+  // A sum may be followed by a reshape to sizes that its own layer measured; that goes too.
+  for (const bool direct : {cut.ends_in_sum, false}) {
+    Model bridged = model;
+    const auto [place, replacement] = bridge(whole, sums, first, direct);
+    bridged.graph.nodes[place] = replacement;
+    const Flow flow(bridged);
+    const auto reaches = [](const std::vector<int>& nodes, const std::set<int>& these) {
+      return std::ranges::any_of(nodes, [&](int index) { return these.contains(index); });
+    };
+    std::erase_if(bridged.graph.outputs,
+                  [&](const Port& output) { return reaches(behind(flow, output.name), dropped); });
+    const auto follows_layers = [&](const Port& output) {
+      return reaches(behind(whole, output.name), {sums.back()});
+    };
+    if (std::ranges::any_of(bridged.graph.outputs, follows_layers))
+      return without_dead_parts(std::move(bridged));
+  }
+  throw Error("the candidate's head cannot be parted from its later layers")
+      .help("leave out --layers");
 }
 
 }  // namespace driftline::onnx

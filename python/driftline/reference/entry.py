@@ -115,7 +115,8 @@ def record(
         "the reference cannot run on these inputs",
         where=shapes,
         note=summarize(failures[0]),
-        help="check their shapes and values; --inputs FILE gives them by argument name",
+        help="check their shapes and values; --inputs FILE gives them by argument name"
+        + ("; a hybrid may need enough --layers to keep one of each kind" if model.stack else ""),
     )
 
 
