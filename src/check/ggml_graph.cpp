@@ -9,8 +9,17 @@ namespace driftline {
 namespace {
 
 constexpr std::int64_t kBlock = 32;
-// ggml's CPU kernels look GELU up in a table of fp16 values.
-constexpr const char* kTable = "(GELU table)";
+
+// The relative error of a kernel that is coarser than fp32 by design; 0 for the rest. GELU is
+// looked up in a table of fp16 values, and each rotary frequency is the last one times a rounded
+// factor.
+double coarseness(const GgmlNode& node) {
+  if (node.op == "ROPE")
+    return static_cast<double>(node.settings[1]) / 2 * rounding_step(DType::f32);
+  return node.op.find("GELU") != std::string::npos || node.op.starts_with("GEGLU")
+             ? rounding_step(DType::f16)
+             : 0;
+}
 
 // The ONNX operator that does the same kind of work, where the kind matters.
 std::string kind_of(const GgmlNode& node, bool reads_weight) {
@@ -124,8 +133,6 @@ GgmlGraph ggml_graph(const std::vector<GgmlNode>& nodes, const gguf::File& store
   GgmlGraph result;
   onnx::Graph& graph = result.exact.model.graph;
   result.exact.model.files = {stored.mapped, decoded.mapped};
-  result.exact.uncertainties[kTable] = rounding_step(DType::f16);
-  graph.inputs.push_back({kTable, onnx::element_type_of(DType::i32)});
   const std::vector<std::string> labels = labels_of(nodes);
   auto heads = halves ? interleaved(nodes) : decltype(interleaved(nodes))();
   std::map<std::string, std::size_t> weights;
@@ -154,8 +161,11 @@ GgmlGraph ggml_graph(const std::vector<GgmlNode>& nodes, const gguf::File& store
       result.weights[weights[name]].lookup |= node.op == "GET_ROWS";
     }
     made.op = kind_of(node, reads_weight);
-    if (node.op.find("GELU") != std::string::npos || node.op.starts_with("GEGLU"))
-      made.inputs.emplace_back(kTable);
+    if (coarseness(node) > 0) {
+      graph.inputs.push_back(
+          {made.inputs.emplace_back(made.name + " table"), onnx::element_type_of(DType::i32)});
+      result.exact.uncertainties[made.inputs.back()] = coarseness(node);
+    }
     if (node.name == "result_output") logits = made.name;
     if (node.value && cache_output(node).empty())
       result.tensors[made.name] = heads[index] > 0

@@ -75,7 +75,7 @@ std::vector<Held> examine(Inquiry& inquiry) {
 std::string arithmetic_name(double uncertainty) {
   if (uncertainty == rounding_step(DType::f16)) return "fp16";
   if (uncertainty == rounding_step(DType::bf16)) return "bf16";
-  return uncertainty > 0 ? "the weights'" : "fp32";
+  return uncertainty > 0x1p-14 ? "the weights'" : "fp32";
 }
 
 // The operations that hold the fault when no cause says which: the arithmetic if there is any.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # The arguments that take a cache; a result holds the new one under the same name.
-ARGUMENTS = ("past_key_values", "cache_params", "past_key_value", "kv_cache", "cache", "past")
+ARGUMENTS = ("cache", "past_key_values", "cache_params", "past_key_value", "kv_cache", "past")
 _KINDS = {"keys": "key", "values": "value", "key_cache": "key", "value_cache": "value"}
 _SIDES = {"self_attention_cache": "decoder", "cross_attention_cache": "encoder"}
 _BY_POSITION = ("key", "value", "encoder.key", "encoder.value")
