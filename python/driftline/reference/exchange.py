@@ -24,6 +24,7 @@ DTYPES = {
     "u8": torch.uint8,
     "bool": torch.bool,
 }
+_LARGE = 128_000_000
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -60,4 +61,7 @@ class Exchange:
     def deliver(self, offsets: list[int]) -> None:
         for tensor, offset in zip(self._offered, offsets, strict=True):
             self.view({**describe(tensor), "offset": offset}).copy_(tensor)
+        # The pages stay in the shared file, but stop counting towards this process too.
+        if sum(tensor.nbytes for tensor in self._offered) > _LARGE:
+            self._memory.madvise(mmap.MADV_DONTNEED)
         self._offered = []
