@@ -268,3 +268,16 @@ def test_the_quick_slice_of_the_corpus_meets_every_target(driftline, tmp_path):
         )
         assert done.returncode == 0, done.stdout + done.stderr
     assert "Every target is met" in done.stdout
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_export_can_stand_in_for_the_reference(bench, dynamo):
+    port = bench.export(llama(), tokens(), dynamo=dynamo)
+    reference = bench.folder / "reference.onnx"
+    onnx.save(port, reference)
+    healthy = bench.check(reference, bench.quantize(port) if not dynamo else port, tokens())
+    assert healthy.exit_code == 0, healthy
+    assert "not a golden one" in healthy.text
+    result = bench.check(reference, llama(rms_norm_eps=1e-2), tokens())
+    assert {cause for _, cause, _ in faults(result)} == {"epsilon"}, result
+    assert any(module.endswith("layers.1.input_layernorm") for module in faults(result)[0][0])

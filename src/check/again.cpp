@@ -18,6 +18,10 @@ constexpr std::array kLimits{std::pair("max_kl", &Gate::max_kl),
                              std::pair("max_error", &Gate::max_error),
                              std::pair("min_top1", &Gate::min_top1)};
 
+constexpr std::array kDumpSettings{
+    std::pair("weights", &DumpRequest::weights), std::pair("precision", &DumpRequest::precision),
+    std::pair("graph", &DumpRequest::graph), std::pair("draft", &DumpRequest::draft)};
+
 // A folder or file.py:function by its absolute path; a hub id as it is.
 std::string lasting_name(const std::string& name) {
   std::error_code ignored;
@@ -86,6 +90,12 @@ void restore(const Json& before, CheckRequest& request, Contract& contract) {
   if (request.reference.layers > 0 && request.reference.layers < layers)
     throw refusal("this is fewer layers");
   request.reference.layers = std::max(request.reference.layers, layers);
+  for (const auto& [key, setting] : kDumpSettings) {
+    const std::string earlier = before.at("dump").at(key);
+    if ((request.dump.*setting).empty()) request.dump.*setting = earlier;
+  }
+  if (request.dump.precision != before.at("dump").at("precision"))
+    throw refusal("this declares another precision");
   request.sweep |= before.at("sweep").get<bool>();
 }
 
@@ -168,6 +178,8 @@ Json request_json(const CheckRequest& request, const Contract& contract) {
   Json gate;
   for (const auto& [key, limit] : kLimits)
     gate[key] = request.gate.*limit ? Json(*(request.gate.*limit)) : Json();
+  Json dump;
+  for (const auto& [key, setting] : kDumpSettings) dump[key] = lasting_name(request.dump.*setting);
   const InputRequest& inputs = request.inputs;
   return {{"version", kRequestVersion},
           {"reference", lasting_name(request.reference.name)},
@@ -182,6 +194,7 @@ Json request_json(const CheckRequest& request, const Contract& contract) {
           {"layers", request.reference.layers},
           {"decode", request.decode ? Json(*request.decode) : Json()},
           {"sweep", request.sweep},
+          {"dump", dump},
           {"gate", gate},
           {"tests", contract.tests}};
 }

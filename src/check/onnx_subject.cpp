@@ -263,6 +263,11 @@ class OnnxSubject final : public Subject {
       for (const auto& file : graph.source.files)
         report.preflight->candidate.push_back(digest(*file));
     }
+    const onnx::Flow flow(graphs_[0].source);
+    for (const auto& [name, constant] : graphs_[0].source.graph.constants) {
+      if (flow.value(name).consumers.empty() && constant.shape.size() > 1)
+        report.preflight->unused.push_back(name);
+    }
     compare_folder(tools_.reference, part_, report);
   }
 

@@ -66,6 +66,19 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
   }
 }
 
+// Whether a cache only stores the result of an operation that has been blamed, such as a key that a
+// fused attention rotated wrongly.
+bool follows_blamed(const ReferenceGraph& graph, const Divergence& divergence,
+                    const std::set<int>& blamed) {
+  const auto is_blamed = [&](ValueId value) {
+    return blamed.contains(graph.values[value].producer);
+  };
+  return is_blamed(divergence.end.value) ||
+         std::ranges::any_of(divergence.operations, [&](int index) {
+           return std::ranges::any_of(graph.operations[index].inputs, is_blamed);
+         });
+}
+
 // Notes the experts of each router that no token chose, while its choices are held.
 class ExpertWatch {
  public:
@@ -133,7 +146,9 @@ PortResult check_port(Reference& reference, Ort* engine, const ExactGraph& exact
   const auto on_divergence = [&](const Divergence& divergence) {
     const auto key = divergence.local ? std::pair(divergence.end.value, divergence.end.name)
                                       : std::pair(divergence.operations[0], std::string());
-    if (!seen.insert(key).second) return;
+    if (!seen.insert(key).second ||
+        (divergence.only_in_cache && follows_blamed(graph, divergence, blamed)))
+      return;
     Finding finding = diagnoser.diagnose(divergence);
     if (finding.fault.summary.empty()) return;  // what holds is the reference's own formula
     if (divergence.faint && !finding.fault.proven && divergence.judgement.excess < kFaintExcess)

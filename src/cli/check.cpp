@@ -47,7 +47,8 @@ Command check_command() {
       "  driftline check ./checkpoint fixed.gguf --again first.json\n"
       "  driftline check net.py:build net.onnx --inputs inputs.npz --reproducer bug/",
       {{"REFERENCE", &request.reference.name, "",
-        "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
+        "A Hugging Face id or folder, file.py:function returning a torch.nn.Module, or an ONNX "
+        "file"},
        {"CANDIDATE", &arguments->candidate, "",
         "An ONNX or GGUF file, an exporter's folder, an engine's dump, or file.py:function"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);

@@ -33,6 +33,7 @@ class Convention:
     counts: bool = False  # it counts positions from the mask
     compacts: bool = False  # it takes only each row's length from the mask
     room: int = 0  # if it writes its cache in place: for this many tokens past the prompt
+    steps: int = 0  # that will follow the prompt
 
 
 @dataclass
@@ -127,6 +128,7 @@ def prepare(
     wanted = {argument: slot for argument, slot in (unfed | bound).items() if argument != encodes}
     if not media.lengths:  # generation pads on the left, where the graph allows it
         media.left = bool(caches) and not convention.compacts and not inputs.prefix
+    media.longest = feeding.longest_prompt(model, derived, caches, convention.steps)
     inputs.waiting = _hold_back(model, media, tokens, made) if caches else []
     inputs.notes += samples.complete(model, wanted, made, media)
     if encodes:
@@ -222,7 +224,7 @@ def _hold_back(
     if model.setting("is_encoder_decoder"):
         return []
     made["input_ids"], *rest = samples.tokenize(model, media.prompts.pop()).split(1, dim=1)
-    return rest
+    return list(rest)
 
 
 def _start(

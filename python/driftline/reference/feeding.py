@@ -77,6 +77,19 @@ def _mask(slot: Slot, progress: Progress) -> torch.Tensor:
     return torch.zeros(seen.shape, dtype=slot.dtype).masked_fill(~seen, torch.finfo(slot.dtype).min)
 
 
+def longest_prompt(model: Model, derived: list[Slot], caches: list[Slot], steps: int) -> int:
+    """One that leaves room for `steps` more tokens among the positions, and in a fixed buffer."""
+    limit = model.setting("max_position_embeddings", 0)
+    rooms = [limit - 2] if limit > 2 else []
+    widths = [slot.size(len(slot.shape or [0]) - 1) for slot in derived if "mask" in slot.name]
+    fixed = [s for s in caches if len(s.shape or []) == 4 and None not in map(s.size, (1, 2, 3))]
+    rooms += [width for width in widths if width] or [
+        max(slot.size(1) or 0, slot.size(2) or 0) for slot in fixed[:1]
+    ]
+    room = min(rooms, default=1 << 30)
+    return max(room - steps, min(room // 2, 3), 1)
+
+
 def empty_cache(model: Model, slot: Slot, rows: int, batch: object, room: int) -> torch.Tensor:
     """Zeros, `room` long where the length is free. `batch` is what the graph calls that axis."""
     if slot.shape is None:

@@ -49,7 +49,7 @@ def cut_module(restore: ExitStack, module: torch.nn.Module, layers: int) -> str:
         decodes = any(word in path for word in ("decoder", "language_model"))
         return decodes, sum(weight.numel() for weight in stacks[path].parameters())
 
-    path = max(outermost, key=rank)
+    path: str = max(outermost, key=rank)
     stack = stacks[path]
     restore.callback(setattr, stack, "_modules", stack._modules)
     stack._modules = dict(list(stack._modules.items())[:layers])

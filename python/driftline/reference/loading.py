@@ -16,8 +16,9 @@ import torch
 
 from driftline.errors import Error, require, summarize
 from driftline.reference import few_layers
+from driftline.reference.onnx_module import NOTE, OnnxModule
 
-_FORMS = "a reference is a Hugging Face id or folder, or file.py:function"
+_FORMS = "a reference is a Hugging Face id or folder, file.py:function, or an ONNX file"
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Model:
 
 
 def parameters_of(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+    if isinstance(module, OnnxModule):
+        return module.signature.parameters
     try:
         return inspect.signature(module.forward).parameters
     except (TypeError, ValueError):
@@ -86,6 +89,8 @@ def load(
         model = Model(_checked(module, "the reference"))
     elif re.search(r"\.py(:\w*)?$", reference):
         model = from_file(reference)
+    elif reference.lower().endswith(".onnx"):
+        model = Model(OnnxModule(reference), notes=[NOTE])
     else:
         model = _from_hub(reference, revision, trust_remote_code, layers)
     if layers:

@@ -41,6 +41,7 @@ class Media:
     seed: int
     lengths: list[int] = field(default_factory=list)  # of the rows of text; by default our own
     left: bool = False  # the side that is padded
+    longest: int = _TOKENS  # of a prompt that is made up
 
     def __bool__(self) -> bool:
         return bool(self.prompts or self.images or self.sounds)
@@ -148,7 +149,8 @@ def _derived(name: str, made: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def _token_ids(model: Model, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     tables = (m.num_embeddings for m in model.module.modules() if isinstance(m, torch.nn.Embedding))
-    vocabulary = model.setting("vocab_size") or next(tables, 2)
+    vocabulary = model.setting("vocab_size", getattr(model.module, "vocabulary", None))
+    vocabulary = vocabulary or next(tables, 2)
     return torch.randint(min(3, vocabulary - 1), vocabulary, shape, generator=generator)
 
 
@@ -162,8 +164,7 @@ def _text(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Token ids and their mask. Made-up rows after the first are padded where there is a mask."""
     prompts = [] if sources.lengths else sources.prompts
-    limit = model.setting("max_position_embeddings", -1)
-    length = slot.size(1) or (min(_TOKENS, limit - 2) if limit > 2 else _TOKENS)
+    length = slot.size(1) or min(_TOKENS, sources.longest)
     lengths = [
         length if row == 0 or not masked else math.ceil(length * 2 / 3) for row in range(rows)
     ]

@@ -73,7 +73,7 @@ class Session:
             self._model, tensors, signature, binding.Convention(**convention), Media(**sources)
         )
         self._generation = Generation(self._model, inputs, self._generation.part)
-        return self._offer_inputs(inputs.feeds) | {"notes": inputs.notes}
+        return self._offer_inputs(inputs.feeds) | {"notes": self._model.notes + inputs.notes}
 
     def advance(self, signature: Any, count: int, cached: bool, rows: Message) -> Message:
         self._generation.advance(count, cached, self._views(rows))
