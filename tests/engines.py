@@ -311,7 +311,7 @@ def speculate(target, draft, tokens, accepted, layers, truth, guesses=3):
     target.step((0, 0, tokens))
     draft.step((0, 0, truth[1 : length + 1]), hidden_states=features(length))
     for count in accepted:
-        guessed = [(truth[length + 1 + i] + (i >= count)) % 160 for i in range(guesses)]
+        guessed = [truth[length + 1 + i] ^ (i >= count) for i in range(guesses)]
         for i, token in enumerate(guessed[:-1]):
             draft.step((0, length + i, [token]), hidden_states=draft.model.state[-1:])
         target.step((0, length, [truth[length], *guessed]), verify=True)
@@ -389,7 +389,7 @@ def edge_llm_golden(model, prompts, path, rounds):
     tensors, picks, past = {"input_ids": ids, "attention_mask": mask}, [], None
     for number in range(rounds + 1):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]
-        result = model(ids, mask, positions, past_key_values=past, use_cache=True)
+        result = model(ids, mask, positions, past, use_cache=True)
         past, ids = result.past_key_values, result.logits[:, -1:].argmax(-1)
         tensors[f"round_{number}.logits"] = result.logits[:, -1:].contiguous()
         for index, layer in enumerate(past.layers):

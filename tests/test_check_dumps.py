@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import driftline as api
@@ -281,7 +282,9 @@ def test_recorded_generation_passes(tmp_path, kind):
     engine.set_attn_implementation("eager")
     ids = torch.tensor([PROMPTS[0], [0] * 8 + PROMPTS[1]])
     with api.record(engine, tmp_path / "run"):
-        engine.generate(ids, attention_mask=(ids != 0).long(), max_new_tokens=3, do_sample=False)
+        engine.generate(
+            ids, attention_mask=(ids != 0).long(), max_new_tokens=3, output_hidden_states=True
+        )
     assert "forward" not in vars(engine)
     result = check(reference, tmp_path / "run")
     assert_passes(result)
@@ -334,3 +337,30 @@ def test_pytorch_port_with_other_names(model, tmp_path, faults, expected):
     result = check(model, f"{tmp_path}/port.py:build", tmp_path / "ids")
     assert result.exit_code == bool(faults), result.text
     assert [(f["modules"], f["cause"]) for f in result.data["faults"]] == expected, result.text
+
+
+def test_encoder_with_padding(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 160}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
+    reference = transformers.BertModel(config).eval()
+    port, ids = (
+        copy.deepcopy(reference).half(),
+        torch.tensor([prompt(12), [*prompt(8), 0, 0, 0, 0]]),
+    )
+    port.encoder.layer[1].output.dense.bias.data += 0.3
+    with api.record(port, tmp_path / "run"):
+        port(input_ids=ids, attention_mask=(ids != 0).long())
+    only_fault(check(reference, tmp_path / "run"), "encoder.layer.1.output.dense", "offset")
+
+
+def test_pipeline_stages_join(model, tmp_path):
+    served(model, tmp_path, late=False, faults={"scale": 2})
+    passes = list(tmp_path.glob("*/*.pt"))
+    (stage := tmp_path / "TP0_PP1_Rank1_pid9").mkdir()
+    for path in passes:
+        held = torch.load(path)
+        early = {key for key in held if any(word in key for word in ("embed", ".0.", ".1."))}
+        torch.save({key: held[key] for key in held if key not in early}, stage / path.name)
+        torch.save({key: held[key] for key in held if key in early or "batch" in key}, path)
+    only_fault(check(model, tmp_path), "model.layers.2.self_attn", "scale")

@@ -17,6 +17,7 @@
 #include "dump/edge_llm.h"
 #include "dump/placer.h"
 #include "dump/weights.h"
+#include "formats/listing.h"
 #include "formats/open.h"
 #include "graph/read.h"
 #include "support/cleanup.h"
@@ -146,9 +147,8 @@ class DumpCheck {
     if (trace_.format == "edge-llm" && source.layers == 0) {
       Metadata stated = trace_.metadata;
       if (!sources_.tensors.empty()) stated.merge(open_trace(request_.inputs.file).metadata);
-      source.layers =
-          std::max(std::atoi(stated["num_layers"].c_str()),
-                   0);  // NOLINT(bugprone-unchecked-string-to-number-conversion): 0 if absent
+      std::string_view count = stated["num_layers"];
+      source.layers = take_number(count, "").value_or(0);
       if (source.layers == 0) assessment_.guessed_layers = source.layers = layers_in(trace_);
       report_.notes.push_back("the reference was cut to " + counted(source.layers, "layer"));
     }
@@ -372,7 +372,9 @@ class DumpCheck {
     for (const ReferenceOutput& output : reference_.graph().outputs) {
       const auto placed = std::ranges::find(placements, output.value, &Placement::value);
       const std::string name = drafting_ ? "draft " + output.name : output.name;
-      if (output.inner || name.starts_with("present.") || placed == placements.end() ||
+      if (output.inner || placed == placements.end() ||
+          placed->observation->name().find(".layer_") != std::string::npos ||
+          name.starts_with("present.") ||
           std::ranges::count(report_.outputs, name, &OutputAgreement::name) > 0)
         continue;
       const Tensor own = reference_.read(output.value);

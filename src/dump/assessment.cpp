@@ -50,7 +50,7 @@ void Assessment::add(const Run& run, const std::vector<Observation>& observation
   stream_.right_weights.merge(walked.right_weights);
   stream_.tensors += std::ssize(walked.agreeing);
   stream_.near_ties += walked.near_ties;
-  stream_.floor = std::max(stream_.floor, walked.largest_floor);
+  stream_.limits.insert(stream_.limits.end(), walked.limits.begin(), walked.limits.end());
   stream_.excess = std::max(stream_.excess, walked.largest_excess);
   ++stream_.runs;
   operations_ += walked.operations;
@@ -125,7 +125,8 @@ void Assessment::close(const Arithmetic& arithmetic, bool has_weights, Report& r
   if (!findings.empty())
     std::ranges::move(group_findings(std::move(findings), *stream_.graph),
                       std::back_inserter(faults));
-  if (stream_.runs == 0) return;
+  if (stream_.limits.empty()) return;
+  std::ranges::sort(stream_.limits);
   if (stream_.disagreements.empty() && !stream_.name.empty())
     clean_streams_.push_back(stream_.name);
   if (stream_.right_weights.empty() && stream_.disagreements.empty() &&
@@ -135,11 +136,15 @@ void Assessment::close(const Arithmetic& arithmetic, bool has_weights, Report& r
         "checkpoint");
   tensors_ += stream_.tensors;
   report.notes.push_back(
-      fmt::format("{}judged as {} arithmetic ({}) on {}; rounding reaches {:.0f}% of its margin, "
-                  "and a fault under {} could go unseen",
+      fmt::format("{}judged as {} arithmetic ({}) on {}; rounding reaches {:.0f}% of its margin",
                   stream_.name.empty() ? "" : stream_.name + ": ", arithmetic.name(),
                   arithmetic.declared ? "declared" : "inferred", counted(stream_.runs, "run"),
-                  100 * stream_.excess, scientific(stream_.floor)));
+                  100 * stream_.excess));
+  if (stream_.disagreements.empty()) {
+    report.notes.push_back(fmt::format(
+        "a fault under {} of the typical tensor could go unseen, and under {} of the noisiest",
+        scientific(stream_.limits[stream_.limits.size() / 2]), scientific(stream_.limits.back())));
+  }
   if (stream_.near_ties > 0)
     report.notes.push_back("left out " + counted(stream_.near_ties, "token") +
                            " after near ties between experts");

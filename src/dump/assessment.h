@@ -35,7 +35,7 @@ class Assessment {
     std::int64_t tensors = 0;
     std::int64_t runs = 0;
     std::int64_t near_ties = 0;
-    double floor = 0;
+    std::vector<double> limits;
     double excess = 0;
   };
 

@@ -99,8 +99,9 @@ class Decoder {
     const std::optional<Tensor> stated =
         has(order) && count > 1 ? std::optional(sized(order, columns_)) : std::nullopt;
     for (std::int64_t column = 0; column < columns_; ++column) {
+      const std::int64_t run = column / size;
       const double group =
-          stated && stated->at(0) >= 0 ? stated->at(column) : static_cast<double>(column / size);
+          stated && stated->at(0) >= 0 ? stated->at(column) : static_cast<double>(run);
       if (!(group >= 0 && group < static_cast<double>(count))) throw misfit(order);
       groups[column] = static_cast<std::int64_t>(group);
     }
@@ -236,6 +237,8 @@ Tensor Quantizer::apply(const Tensor& input) const {
   std::vector<float> values = Floats(input).copy();
   if (kind == Kind::none || values.empty() || input.shape.empty()) return input;
   const std::int64_t width = input.shape.back();
+  const std::int64_t smoothed = std::ssize(smoothing) == width ? std::ssize(values) : 0;
+  for (std::int64_t i = 0; i < smoothed; ++i) values[i] *= smoothing[i % width];
   const auto global =
       static_cast<float>(scale > 0 ? scale : peak_of(values) / kLargestFp4 / kLargestFp8);
   for (std::int64_t start = 0; start < std::ssize(values);) {
@@ -252,6 +255,7 @@ Tensor Quantizer::apply(const Tensor& input) const {
       value = unit * (kind == Kind::int8 ? integer : (kind == Kind::fp8 ? to_fp8 : to_fp4)(units));
     }
   }
+  for (std::int64_t i = 0; i < smoothed; ++i) values[i] /= smoothing[i % width];
   return make_tensor(input.shape, std::move(values));
 }
 
@@ -346,13 +350,14 @@ Quantizer Checkpoint::quantizer(const std::string& weight) const {
   const bool fp4 = parts->contains("weight_global_scale") ||
                    (parts->contains("weight_scale_2") && parts->contains("weight_scale") &&
                     parts->at("weight_scale").dtype == DType::f8e4m3);
-  if (fp4) return {scale > 0 ? Quantizer::Kind::nvfp4 : Quantizer::Kind::none, scale};
-  // Smoothed inputs are quantized in another basis, where the stored scale does not apply.
-  const double direct = parts->contains("pre_quant_scale") ? 0 : scale;
-  if (type == DType::i8) return {Quantizer::Kind::int8, direct};
-  if (type == DType::f8e4m3 || type == DType::f8e5m2 || scale > 0)
-    return {Quantizer::Kind::fp8, direct};
-  return {};
+  Quantizer found{.scale = scale};
+  if (parts->contains("pre_quant_scale"))
+    found.smoothing = Floats(parts->at("pre_quant_scale")).copy();
+  if (scale > 0 || type == DType::f8e4m3 || type == DType::f8e5m2)
+    found.kind = Quantizer::Kind::fp8;
+  if (type == DType::i8) found.kind = Quantizer::Kind::int8;
+  if (fp4 && scale > 0) found.kind = Quantizer::Kind::nvfp4;
+  return found;
 }
 
 }  // namespace driftline

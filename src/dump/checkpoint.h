@@ -16,6 +16,7 @@ struct Quantizer {
 
   Kind kind = Kind::none;
   double scale = 0;  // what one stored unit stands for; 0 if it is worked out from each input
+  std::vector<float> smoothing;  // factors by channel that come first, and that the weight undoes
 
   // `input` as the engine's product sees it.
   [[nodiscard]] Tensor apply(const Tensor& input) const;

@@ -15,6 +15,7 @@ constexpr double kSmallestNoise = 0x1p-17;
 // Floors that an error must pass in 16 bits. A row or column is a noisier sample than the whole.
 constexpr double kWholeMargin = 3;
 constexpr double kPartOverWhole = 2.5;
+constexpr std::size_t kFewestRows = 8;  // that a median is taken of
 
 // A quantized weight that we do not have adds about this much noise to a product's input.
 constexpr double kFp8Noise = 0x1p-4;
@@ -49,7 +50,17 @@ double Floor::size() const { return std::max(least, noise.error() * scale); }
 double Floor::excess(const Profile& error) const {
   const double whole =
       worst_ratio({.whole = error.whole, .disagreeing = error.disagreeing}, least, &noise, scale);
-  return std::max(whole, worst_ratio(error, least, &noise, scale) / kPartOverWhole) / margin;
+  // One token with huge values can set the whole tensor's floor, so the median row counts as well.
+  std::vector<double> rows;
+  for (std::size_t i = 0; i < std::min(error.rows.size(), noise.rows.size()); ++i) {
+    const double floor =
+        std::max(error.rows[i].reference * least * least, noise.rows[i].error * scale * scale);
+    if (error.rows[i].reference > 0) rows.push_back(error.rows[i].error / floor);
+  }
+  std::ranges::sort(rows);
+  const double median = rows.size() < kFewestRows ? 0 : std::sqrt(rows[rows.size() / 2]);
+  return std::max({whole, median, worst_ratio(error, least, &noise, scale) / kPartOverWhole}) /
+         margin;
 }
 
 Floor Floor::resized(const Profile& like) const {
@@ -132,8 +143,10 @@ void Twins::run_span(std::span<const int> span, const std::set<ValueId>& wanted,
       const Tensor wide = value(twin, input);
       change.values[input] = quantizer.apply(wide);
       if (twin > 0 || quantizer.scale == 0) continue;
-      costs_.push_back({span[0], profile_error(wide, change.values[input]).error(),
-                        profile_error(wide, Quantizer{quantizer.kind}.apply(wide)).error()});
+      costs_.push_back(
+          {span[0], profile_error(wide, change.values[input]).error(),
+           profile_error(wide, Quantizer{quantizer.kind, 0, quantizer.smoothing}.apply(wide))
+               .error()});
     }
     const std::vector<Tensor> tensors = replays_[twin].disturbed(
         targets, change, [&](Step& step) { disturb(step); },

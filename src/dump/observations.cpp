@@ -217,12 +217,12 @@ class Observer {
         suggest(observation, output.value, true);
     }
     if (observation.named >= 0 || (record.role != Role::output && !logits)) return;
-    std::set<ValueId> fitting;
+    // An engine may give any tensor as an output, but only logits have their size.
     for (const ReferenceOutput& output : graph_.outputs) {
-      suggest(observation, output.value);
-      if (observation.named >= 0) fitting.insert(std::exchange(observation.named, -1));
+      if (!output.inner && output.name.find('.') == std::string::npos &&
+          record.name.find('.') == std::string::npos)
+        suggest(observation, output.value, logits || output.name == "logits");
     }
-    if (fitting.size() == 1) suggest(observation, *fitting.begin(), true);
   }
 
   void name_by_graph(Observation& observation) const {

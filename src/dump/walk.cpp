@@ -181,7 +181,7 @@ class Walk {
     if (std::ranges::count(tied, 1) == 0 || size % tied.size() != 0) return ignored;
     std::vector<std::uint8_t> marks(size);
     for (std::size_t i = 0; i < size; ++i) marks[i] = tied[i / (size / tied.size())];
-    add(placement.observation->source->by_token ? placement.arranged(std::move(marks)) : marks);
+    add(placement.observation->source->by_token ? placement.arranged(marks) : marks);
     result_.near_ties = std::max<std::int64_t>(result_.near_ties, std::ranges::count(tied, 1));
     return ignored;
   }
@@ -295,7 +295,7 @@ class Walk {
     count(placement, span);
     result_.agreeing.insert(placement.observation);
     result_.right_weights.merge(weights_in(span));
-    result_.largest_floor = std::max(result_.largest_floor, floor.size() * floor.margin);
+    result_.limits.push_back(floor.size() * floor.margin);
     result_.largest_excess = std::max(result_.largest_excess, excess);
     if (excess > kCleared || !placement.unknown().empty()) return;
     span.state.tainted = false;

@@ -33,8 +33,8 @@ struct Walked {
   std::set<std::string> right_weights;  // applied in spans that agree, as in Disagreement
   std::int64_t operations = 0;          // in the spans that were judged
   std::int64_t near_ties = 0;           // tokens left out where rounding may pick other experts
-  double largest_floor = 0;
-  double largest_excess = 0;     // of a tensor that agrees
+  std::vector<double> limits;           // the error that each agreeing tensor was allowed
+  double largest_excess = 0;            // of a tensor that agrees
   std::optional<DType> coarser;  // the engine computes in this, not fp32; nothing else is set
   std::vector<QuantizerCost> costs;
   std::vector<Carried> kept;

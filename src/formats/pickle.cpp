@@ -54,7 +54,8 @@ class Machine {
 
   // Counts everything that takes memory, since one instruction can copy a long list.
   void spend(std::size_t count) {
-    if ((spent_ += count) > kMostPickleNodes) {
+    spent_ += count;
+    if (spent_ > kMostPickleNodes) {
       throw in_.damaged(fmt::format("the pickle holds more than {} objects", kMostPickleNodes));
     }
   }

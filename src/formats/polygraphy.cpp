@@ -32,6 +32,34 @@ constexpr std::array<std::uint32_t, 256> kBase64Values = [] {
   return values;
 }();
 
+// Each digit's bits, where they lie among the three bytes that four digits give.
+constexpr auto kPlacedValues = [] {
+  std::array<std::array<std::uint32_t, 256>, 4> placed{};
+  for (unsigned place = 0; place < 4; ++place) {
+    for (std::size_t digit = 0; digit < 256; ++digit) {
+      const std::uint32_t bits = kBase64Values[digit] << (18 - (6 * place));
+      placed[place][digit] =
+          kBase64Values[digit] == kNotADigit ? kNotADigit : __builtin_bswap32(bits) >> 8U;
+    }
+  }
+  return placed;
+}();
+
+// Decodes whole groups of four for as long as they are plain digits. Writes one byte too many.
+void decode_groups(std::string_view& text, char*& to) {
+  const auto* from = reinterpret_cast<const unsigned char*>(text.data());
+  char* next = to;
+  std::size_t done = 0;
+  for (const std::size_t size = text.size(); done + 4 <= size; done += 4, next += 3) {
+    const std::uint32_t bytes = kPlacedValues[0][from[done]] | kPlacedValues[1][from[done + 1]] |
+                                kPlacedValues[2][from[done + 2]] | kPlacedValues[3][from[done + 3]];
+    if (bytes >= kNotADigit) break;
+    std::memcpy(next, &bytes, sizeof bytes);
+  }
+  text.remove_prefix(done);
+  to = next;
+}
+
 // False if the text is not base64. Backslashes are passed over: some tools write "/" as "\/".
 bool decode_base64(std::string_view text, Spool& spool) {
   constexpr std::size_t kChunk = 1 << 18;
@@ -42,7 +70,9 @@ bool decode_base64(std::string_view text, Spool& spool) {
   for (std::size_t start = 0; start < text.size(); start += kChunk) {
     const std::string_view chunk = text.substr(start, kChunk);
     char* next = out.data();
-    for (const unsigned char digit : chunk) {
+    std::string_view rest = chunk;
+    if (held == 0) decode_groups(rest, next);
+    for (const unsigned char digit : rest) {
       if (kBase64Values[digit] == kNotADigit) {
         if (digit == '\\') continue;
         return false;

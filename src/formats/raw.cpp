@@ -88,8 +88,8 @@ void add_raw(ByteReader file, std::string_view type, const Shape& shape, Record 
 
 std::optional<std::filesystem::path> stated_raw_file(const std::filesystem::path& path) {
   const std::string head = path.native().substr(0, path.native().rfind(':'));
-  const std::string file = head.substr(0, head.rfind(':'));
-  if (std::error_code ignored; file == head || std::filesystem::exists(path, ignored))
+  std::filesystem::path file = head.substr(0, head.rfind(':'));
+  if (std::error_code ignored; file.native() == head || std::filesystem::exists(path, ignored))
     return std::nullopt;
   return file;
 }

@@ -53,7 +53,7 @@ class Archive {
       throw damaged("the tensors are big-endian").help("save them as safetensors instead");
     }
     pickle_ = read_pickle(member(std::string(kPickleName)));
-    visits_ = (4 * pickle_.nodes.size()) + 1'000'000;
+    for (const Node& node : pickle_.nodes) visits_ += 4 * node.items.size();
     visit(pickle_.nodes[pickle_.root], "", 0);
     return std::move(trace_);
   }
@@ -160,8 +160,8 @@ class Archive {
   }
 
   ByteReader file_;
-  std::uint64_t room_;  // for the bytes of all views
-  std::size_t visits_ = 0;
+  std::uint64_t room_;           // for the bytes of all views
+  std::size_t visits_ = 10'000;  // left, since parts that are shared could multiply without end
   std::map<std::string, ByteReader> members_;  // without the archive's own folder
   Pickle pickle_;
   Trace trace_;

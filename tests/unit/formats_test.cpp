@@ -75,6 +75,7 @@ TEST_CASE("damaged files are refused or read safely") {
        {"big_endian.npy", read_npy},
        {"stored.npz", read_npz},
        {"deflated.npz", read_npz},
+       {"views.pt", read_torch},
        {"polygraphy.json", read_polygraphy}});
   for (const auto& row : readers) {
     check_mutations(data_folder() / row.first, 3000,
