@@ -18,6 +18,7 @@ endif()
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 include(cmake/dependencies.cmake)
+include(cmake/recipes.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 set(cli_sources ${sources})
@@ -50,6 +51,10 @@ endif()
 # Parsing arguments takes no time to run, and three times as long to compile when optimised.
 set_source_files_properties(src/cli/main.cpp src/support/toml.cpp PROPERTIES
   COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+
+# Loops for the compiler to vectorise. Without fused operations, every processor gives the same bits.
+set_source_files_properties(src/convert/quantize.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-trapping-math;-ffp-contract=off" SKIP_PRECOMPILE_HEADERS ON)
 
 # Only these files may use the wider instructions; src/tensor/drift_kernel.cpp asks the processor.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -46,8 +46,9 @@ format: $(VENV)/.lint
 wheel: $(VENV)/.created
 	$(PIP) wheel --no-deps --wheel-dir dist .
 
-bench: build $(VENV)/.run $(VENV)/.test
-	for script in compare_speed check_speed decode_speed real_models engine_bugs/run; do \
+bench: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
+	for script in compare_speed check_speed decode_speed real_models engine_bugs/run \
+	    convert_speed bench_ties tune_models; do \
 	  $(VENV)/bin/python bench/$$script.py --driftline $(VENV)/bin/driftline || exit; done
 
 corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
@@ -90,6 +91,6 @@ $(VENV)/.run: $(VENV)/.torch
 # Tools are installed even if a borrowed environment has them, so that they land in bin/.
 $(VENV)/.build $(VENV)/.lint: PIP_FLAGS := --ignore-installed
 
-$(addprefix $(VENV)/.,build run test lint): $(VENV)/.%: requirements/%.txt $(VENV)/.created
+$(addprefix $(VENV)/.,build run test lint bench): $(VENV)/.%: requirements/%.txt $(VENV)/.created
 	$(PIP) install --quiet $(PIP_FLAGS) -r $<
 	touch $@

@@ -55,3 +55,44 @@ def export(
             verbose=False,
             **axes,
         )
+
+
+class _WithCache(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        result = self.model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache
+        )
+        layers = result.past_key_values.layers
+        return result.logits, *(tensor for layer in layers for tensor in (layer.keys, layer.values))
+
+
+def export_decoder(model: Any, path: Path) -> None:
+    """A language model with `past_key_values.*` inputs and `present.*` outputs."""
+    ids = torch.arange(5, 21).view(2, 8)
+    with torch.no_grad():
+        layers = model(ids[:, :3], use_cache=True).past_key_values.layers
+    past = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+    parts = [f"{layer}.{kind}" for layer in range(len(layers)) for kind in ("key", "value")]
+    inputs = ["input_ids", "attention_mask", "position_ids"]
+    axes = {name: {0: "batch", 1: "tokens"} for name in [*inputs, "logits"]}
+    axes["attention_mask"] = {0: "batch", 1: "total"}
+    axes |= {f"past_key_values.{part}": {0: "batch", 2: "past"} for part in parts}
+    axes |= {f"present.{part}": {0: "batch", 2: "total"} for part in parts}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _WithCache(model).eval(),
+            (ids[:, 3:], torch.ones_like(ids), torch.arange(3, 8).expand(2, 5), *past),
+            str(path),
+            input_names=[*inputs, *(f"past_key_values.{part}" for part in parts)],
+            output_names=["logits", *(f"present.{part}" for part in parts)],
+            dynamic_axes=axes,
+            dynamo=False,
+        )

@@ -3,11 +3,11 @@
 # The console script imports this package on every run, so nothing here may be slow to import.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from driftline.api import Result, check
+    from driftline.api import Result, check, convert, tune
     from driftline.errors import Error
     from driftline.recording import record
 
-__all__ = ["Error", "Result", "check", "record"]
+__all__ = ["Error", "Result", "check", "convert", "record", "tune"]
 
 
 def __getattr__(name: str) -> object:

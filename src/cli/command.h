@@ -47,10 +47,18 @@ void print(std::string_view text, const CommonOptions& options);
 // The half of `inspect` that reads ONNX files.
 int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options);
 
+int inspect_ledger(const std::filesystem::path& path, const CommonOptions& common);
+
+// Gives `inspect` the option to run an ONNX file, and lets it read ledgers.
+Command with_runs_and_ledgers(Command inspect);
+
 Command check_command();
 Command compare_command();
 Command capture_command();
 Command inspect_command();
+Command convert_command();
+Command bench_command();
+Command tune_command();
 Command demo_command();
 
 }  // namespace driftline

@@ -4,10 +4,17 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cli/command.h"
+#include "check/setup.h"
+#include "cli/cost_options.h"
+#include "graph/inline.h"
 #include "graph/read.h"
+#include "graph/stored_weights.h"
 #include "report/json_report.h"
+#include "report/table.h"
+#include "support/cleanup.h"
 #include "support/text.h"
+#include "timing/profile.h"
+#include "tune/ledger.h"
 
 namespace driftline {
 namespace {
@@ -41,9 +48,127 @@ std::vector<std::string> largest_first(const std::map<std::string, std::int64_t>
   return items;
 }
 
-}  // namespace
+struct RunRequest {
+  bool wanted = false;
+  InputRequest inputs;
+  EngineRequest engine;
+};
 
-int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options) {
+std::vector<Kernel> run_profiled(const std::filesystem::path& path, const onnx::Model& model,
+                                 const RunRequest& request) {
+  TensorMap given = given_tensors(read_inputs(request.inputs));
+  const auto seed = given.empty() ? std::optional(0) : std::nullopt;
+  const Workload workload = make_workload(model, complete_feeds(model, given, seed), 0);
+  const TemporaryPath scratch = TemporaryPath::scratch_folder();
+  Arena arena;
+  std::optional<Reference> python;
+  Ort engine(arena, engine_settings(request.engine,
+                                    [&]() -> Reference& { return python.emplace(arena); }));
+  try {
+    engine.open(path, {.profile_to = scratch.path() / "profile"});
+    engine.time(workload, 2);
+    return take_profile(engine.end_profile());
+  } catch (const WorkerLost& lost) {
+    throw Error(std::string("ONNX Runtime ") + lost.what())
+        .at(path)
+        .help("`driftline check` finds the node");
+  }
+}
+
+// Each weight matrix with its stored precision, and the kernel that applied it if there was a run.
+Json layers_of(onnx::Model model, const std::vector<Kernel>* kernels) {
+  onnx::inline_functions(model);
+  const onnx::Flow flow(model);
+  std::unordered_map<std::string, int> nodes;
+  for (const int index : flow.live()) nodes.emplace(flow.node(index).label(), index);
+  std::multimap<int, Json> ordered;
+  for (const onnx::StoredWeight& weight : onnx::stored_weights(flow)) {
+    if (weight.shape.size() < 2 ||
+        std::ranges::count(weight.shape, 1) + 2 > std::ssize(weight.shape))
+      continue;
+    for (const std::string& reader : weight.readers) {
+      const int index = nodes.at(reader);
+      const std::string module = flow.node(index).module_path();
+      Json layer{{"name", module.empty() ? reader : module},
+                 {"node", reader},
+                 {"weights", element_count(weight.shape)},
+                 {"stored", weight.precision()}};
+      if (kernels != nullptr) {
+        const Kernel* kernel = kernel_for(*kernels, flow, index);
+        layer["kernel"] = kernel != nullptr ? Json(kernel->op) : Json();
+        layer["arithmetic"] =
+            kernel != nullptr && kernel->product ? Json(kernel->arithmetic) : Json();
+      }
+      ordered.emplace(index, std::move(layer));
+    }
+  }
+  Json layers = Json::array();
+  for (auto& [index, layer] : ordered) layers.push_back(std::move(layer));
+  return layers;
+}
+
+// Unless `all`, layers that differ only in their numbers share a row.
+std::string layer_table(const Json& layers, bool all) {
+  constexpr std::size_t kRowsShown = 24;
+  Table table{{"layer", "count", "stored", "executed"}};
+  std::map<std::string, std::pair<std::size_t, int>> groups;  // each one's row and count
+  for (const Json& layer : layers) {
+    const std::string name = layer["name"];
+    std::string executed;
+    if (layer.contains("kernel"))
+      executed = layer["kernel"].is_null() ? "no kernel bears its name" : layer["kernel"];
+    if (layer.value("arithmetic", Json()).is_string())
+      executed += " in " + layer["arithmetic"].get<std::string>();
+    const std::string stored = layer["stored"];
+    auto& [row, count] = groups[(all ? std::to_string(table.rows.size()) : without_digits(name)) +
+                                stored + executed];
+    if (++count > 1) {
+      table.rows[row][1] = fmt::format("and {} alike", count - 1);
+      continue;
+    }
+    row = table.rows.size();
+    table.rows.push_back({name, "", stored, executed});
+  }
+  const bool cut = !all && table.rows.size() > kRowsShown;
+  if (cut) table.rows.resize(kRowsShown);
+  return table.rows.empty() ? ""
+                            : "\n" + table.terminal() + (cut ? "and more; --all lists them\n" : "");
+}
+
+// Adds the kernels to `json`, by operator and arithmetic, and returns those that took longest.
+std::string kernel_table(const std::vector<Kernel>& kernels, bool all, Json& json) {
+  struct Total {
+    const Kernel* kernel = nullptr;
+    int count = 0;
+    double seconds = 0;
+  };
+  std::vector<Total> totals;
+  double whole = 1e-9;
+  for (const Kernel& kernel : kernels) {
+    auto total = std::ranges::find_if(totals, [&](const Total& held) {
+      return held.kernel->op == kernel.op && held.kernel->arithmetic == kernel.arithmetic;
+    });
+    if (total == totals.end()) total = totals.insert(total, {&kernel});
+    ++total->count;
+    total->seconds += kernel.seconds;
+    whole += kernel.seconds;
+  }
+  std::ranges::stable_sort(totals, std::greater<>(), &Total::seconds);
+  Table table{{"kernel", "arithmetic", "count", "share of the time"}};
+  for (const auto& [kernel, count, seconds] : totals) {
+    json["kernels"].push_back({{"op", kernel->op},
+                               {"arithmetic", kernel->arithmetic},
+                               {"count", count},
+                               {"seconds", seconds}});
+    if (all || table.rows.size() < 6 || kernel->product)
+      table.rows.push_back({kernel->op, kernel->arithmetic, std::to_string(count),
+                            fmt::format("{:.0f}%", 100 * seconds / whole)});
+  }
+  return "\n" + table.terminal();
+}
+
+int inspect_graph(const std::filesystem::path& path, bool all, const RunRequest& run,
+                  const CommonOptions& options) {
   const onnx::Model model = onnx::read_model(path);
   Contents contents;
   count(model.graph, contents);
@@ -82,9 +207,55 @@ int inspect_model(const std::filesystem::path& path, bool all, const CommonOptio
   json["external_data"] = items;
   add_line("operators", largest_first(contents.operators,
                                       [](std::int64_t number) { return std::to_string(number); }));
+  const std::vector<Kernel> kernels =
+      run.wanted ? run_profiled(path, model, run) : std::vector<Kernel>();
+  try {
+    text += layer_table(json["layers"] = layers_of(model, run.wanted ? &kernels : nullptr), all);
+  } catch (const Error& error) {  // a broken graph is still worth a look
+    add_line("layers not listed", {error.what()});
+  }
+  if (run.wanted) text += kernel_table(kernels, all, json);
   print(text, options);
   if (!options.json.empty()) write_json(options.json, json);
   return 0;
+}
+
+template <typename T>
+const T& value_of(const std::vector<Option>& options, const std::string& name) {
+  return *std::get<T*>(std::ranges::find(options, name, &Option::name)->target);
+}
+
+}  // namespace
+
+int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options) {
+  return inspect_graph(path, all, {}, options);
+}
+
+Command with_runs_and_ledgers(Command inspect) {
+  const auto request = std::make_shared<RunRequest>();
+  inspect.options.insert(
+      inspect.options.end(),
+      {{"--run", &request->wanted, "",
+        "Run an ONNX file, and show the kernels that really executed"},
+       {"--inputs", &request->inputs.file, "FILE", "Tensors for --run (default: made up)"},
+       {"--provider", &request->engine.provider, "NAME", "The execution provider for --run"},
+       {"--ort-library", &request->engine.library, "FILE", "The libonnxruntime for --run"}});
+  inspect.inputs = [request, inputs = inspect.inputs, options = inspect.options] {
+    auto paths = inputs();
+    std::ranges::copy(files_read({value_of<std::string>(options, "PATH")}, request->inputs),
+                      std::back_inserter(paths));
+    return paths;
+  };
+  inspect.run = [request, others = inspect.run,
+                 options = inspect.options](const CommonOptions& common) {
+    const auto& path = value_of<std::string>(options, "PATH");
+    if (!request->wanted) return is_ledger(path) ? inspect_ledger(path, common) : others(common);
+    if (!onnx::looks_like_model(path))
+      throw Error("--run needs an ONNX file").at(path).help("leave out --run");
+    finish_engine_options(request->engine, common);
+    return inspect_graph(path, value_of<bool>(options, "--all"), *request, common);
+  };
+  return inspect;
 }
 
 }  // namespace driftline

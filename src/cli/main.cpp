@@ -33,7 +33,10 @@ std::vector<Command> all_commands() {
   commands.push_back(check_command());
   commands.push_back(compare_command());
   commands.push_back(capture_command());
-  commands.push_back(inspect_command());
+  commands.push_back(with_runs_and_ledgers(inspect_command()));
+  commands.push_back(convert_command());
+  commands.push_back(bench_command());
+  commands.push_back(tune_command());
   return commands;
 }
 

@@ -75,7 +75,8 @@ std::vector<std::string> Ort::open(const fs::path& file, const SessionRequest& r
                {"path", fs::absolute(file)},
                {"optimize", request.optimize},
                {"disabled", disabled},
-               {"save_to", request.save_to}})
+               {"save_to", request.save_to},
+               {"profile_to", request.profile_to}})
       .at("passes");
 }
 
@@ -100,6 +101,35 @@ TensorMap Ort::run(const TensorMap& feeds, const std::vector<std::string>& outpu
   }
   return results;
 }
+
+fs::path Ort::end_profile() {
+  return call({{"call", "end_profile"}}).at("path").get<std::string>();
+}
+
+double Ort::open_for_timing(const fs::path& file) {
+  return call({{"call", "start"}, {"path", fs::absolute(file)}, {"threads", settings_.threads}})
+      .at("seconds");
+}
+
+StepTimes Ort::time(const Workload& workload, int repeats) {
+  std::vector<Tensor> shared;
+  Json steps = Json::array();
+  for (const TensorMap& feeds : workload.steps) {
+    Json& located = steps.emplace_back(Json::object());
+    for (const auto& [name, tensor] : feeds)
+      located[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  }
+  Json carried = Json::object();
+  for (const auto& [output, input] : workload.carried) carried[output] = input;
+  const Json reply = call({{"call", "time"},
+                           {"steps", steps},
+                           {"carried", carried},
+                           {"outputs", workload.outputs},
+                           {"repeats", repeats}});
+  return {reply.at("first"), reply.at("rest")};
+}
+
+std::int64_t Ort::peak_memory() { return call({{"call", "memory"}}).at("bytes"); }
 
 TensorMap Ort::run_once(onnx::Model model, const TensorMap& values, Weights weights,
                         bool optimize) {

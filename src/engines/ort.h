@@ -28,6 +28,19 @@ struct SessionRequest {
   bool optimize = true;               // the engine's default; false turns every pass off
   std::vector<std::string> disabled;  // passes to leave out
   std::filesystem::path save_to;      // where to save the graph that the engine really runs
+  std::filesystem::path profile_to;   // the start of the name of a profile; see end_profile
+};
+
+// One request to a model: a single step, or a decoder's prefill and then a step for each token.
+struct Workload {
+  std::vector<TensorMap> steps;  // a later step holds only the inputs that change
+  std::vector<std::pair<std::string, std::string>> carried;  // outputs, and the inputs they become
+  std::vector<std::string> outputs;
+};
+
+struct StepTimes {
+  double first = 0;  // seconds
+  double rest = 0;   // all later steps together
 };
 
 // Every method throws WorkerLost if the engine crashes or hangs, and the next call starts a
@@ -48,6 +61,17 @@ class Ort {
   // Each output in `aliases` is written into a copy of the input that it names, as a runtime that
   // shares past and present buffers has it.
   void write_in_place(std::map<std::string, std::string> aliases) { aliases_ = std::move(aliases); }
+
+  // Stops profiling the open model, and returns the file that the engine wrote.
+  std::filesystem::path end_profile();
+
+  // Opens a file as an application would, with the engine's own threads and defaults. Returns the
+  // seconds that took.
+  double open_for_timing(const std::filesystem::path& file);
+  // The mean over `repeats` requests, timed inside the worker.
+  StepTimes time(const Workload& workload, int repeats);
+  // The most that the worker has had resident, in bytes.
+  std::int64_t peak_memory();
 
   // From another thread: ends the call under way, and fails every later one.
   void interrupt();

@@ -6,8 +6,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
@@ -26,6 +29,21 @@ constexpr std::uint32_t kOldestApi = 12;  // the release that added the newest c
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// Not getrusage's figure, which starts from that of the process that started this one.
+std::int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return 1024 * std::stoll(line.substr(6));
+  }
+  return 0;
+}
+
 class Server {
  public:
   explicit Server(std::byte* arena) : arena_(arena) {}
@@ -34,6 +52,10 @@ class Server {
     const std::string call = request.at("call");
     if (call == "load") return load(request);
     if (call == "open") return open(request);
+    if (call == "start") return start(request);
+    if (call == "time") return time(request);
+    if (call == "memory") return {{"bytes", peak_resident_bytes()}};
+    if (call == "end_profile") return end_profile();
     return call == "run" ? run(request) : deliver(request);
   }
 
@@ -109,9 +131,84 @@ class Server {
       configure("session.optimized_model_external_initializers_file_name",
                 save_to.filename().string() + ".weights");
     }
-    const std::string path = request.at("path");
+    if (const std::string profile_to = request.value("profile_to", ""); !profile_to.empty())
+      require(api_->EnableProfiling(options, profile_to.c_str()));
+    create_session(request.at("path"), options);
+  }
+
+  void create_session(const std::string& path, const OrtSessionOptions* options) {
     require(api_->CreateSession(environment_, path.c_str(), options, &session_),
             "ONNX Runtime cannot load the model");
+  }
+
+  Json end_profile() {
+    OrtAllocator* allocator = nullptr;
+    char* path = nullptr;
+    require(api_->GetAllocatorWithDefaultOptions(&allocator));
+    require(api_->SessionEndProfiling(session_, allocator, &path));
+    Json reply{{"path", std::string(path)}};
+    require(api_->AllocatorFree(allocator, path));
+    return reply;
+  }
+
+  Json start(const Json& request) {
+    close();
+    OrtSessionOptions* options = nullptr;
+    require(api_->CreateSessionOptions(&options));
+    const Owned<OrtSessionOptions> owned(options, api_->ReleaseSessionOptions);
+    require(api_->SetSessionLogSeverityLevel(options, ORT_LOGGING_LEVEL_FATAL));
+    require(api_->SetIntraOpNumThreads(options, request.at("threads")));
+    // Between runs, the cores belong to the next model.
+    require(api_->AddSessionConfigEntry(options, "session.force_spinning_stop", "1"));
+    const Clock::time_point started = Clock::now();
+    create_session(request.at("path"), options);
+    return {{"seconds", seconds_since(started)}};
+  }
+
+  using Values = std::map<std::string, std::shared_ptr<OrtValue>>;
+
+  // Runs one step and returns its seconds. Outputs that are carried replace their inputs.
+  double time_step(Values& feeds, const std::vector<std::string>& wanted, const Json& carried) {
+    std::vector<const char*> input_names;
+    std::vector<const OrtValue*> inputs;
+    for (const auto& [name, value] : feeds) {
+      input_names.push_back(name.c_str());
+      inputs.push_back(value.get());
+    }
+    std::vector<const char*> output_names(wanted.size());
+    std::ranges::transform(wanted, output_names.begin(), &std::string::c_str);
+    std::vector<OrtValue*> outputs(wanted.size());
+    const Clock::time_point started = Clock::now();
+    require(api_->Run(session_, nullptr, input_names.data(), inputs.data(), inputs.size(),
+                      output_names.data(), outputs.size(), outputs.data()),
+            "ONNX Runtime cannot run the model on these inputs");
+    const double seconds = seconds_since(started);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      const std::shared_ptr<OrtValue> value(outputs[i], api_->ReleaseValue);
+      // A merged decoder gives its cross-attention cache once, and empty tensors after that.
+      if (carried.contains(wanted[i]) && element_count(shape_of(value.get())) > 0)
+        feeds[carried[wanted[i]]] = value;
+    }
+    return seconds;
+  }
+
+  Json time(const Json& request) {
+    std::vector<Values> steps;
+    for (const Json& feeds : request.at("steps")) {
+      Values& step = steps.emplace_back();
+      for (const auto& [name, entry] : feeds.items()) step[name] = wrap_feed(entry);
+    }
+    const std::vector<std::string> outputs = request.at("outputs");
+    const int repeats = request.at("repeats");
+    StepTimes total;
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      Values feeds;
+      for (std::size_t step = 0; step < steps.size(); ++step) {
+        for (const auto& [name, value] : steps[step]) feeds[name] = value;
+        (step == 0 ? total.first : total.rest) += time_step(feeds, outputs, request.at("carried"));
+      }
+    }
+    return {{"first", total.first / repeats}, {"rest", total.rest / repeats}};
   }
 
   void open_memory(const Json& request, OrtSessionOptions* options) {
@@ -143,10 +240,7 @@ class Server {
     std::vector<const OrtValue*> inputs;
     std::vector<const char*> input_names;
     for (const Json& feed : request.at("feeds")) {
-      const Shape shape = feed[1].at("shape");
-      const DType dtype = dtype_from_name(feed[1].at("dtype").get<std::string>()).value();
-      owned.push_back(wrap(feed[1], element_count(shape) * dtype_bytes(dtype), shape,
-                           onnx::element_type_of(dtype)));
+      owned.push_back(wrap_feed(feed[1]));
       inputs.push_back(owned.back().get());
       input_names.push_back(feed[0].get_ref<const std::string&>().c_str());
     }
@@ -175,19 +269,24 @@ class Server {
     if (value) require(api_->HasValue(value.get(), &present));
     if (present != 0) require(api_->IsTensor(value.get(), &present));
     if (present == 0) return nullptr;
-    OrtTensorTypeAndShapeInfo* info = nullptr;
-    require(api_->GetTensorTypeAndShape(value.get(), &info));
-    const Owned<OrtTensorTypeAndShapeInfo> owned(info, api_->ReleaseTensorTypeAndShapeInfo);
     ONNXTensorElementDataType type{};
-    std::size_t rank = 0;
-    require(api_->GetTensorElementType(info, &type));
-    require(api_->GetDimensionsCount(info, &rank));
-    Shape shape(rank);
-    require(api_->GetDimensions(info, shape.data(), rank));
+    const Shape shape = shape_of(value.get(), &type);
     const auto dtype = onnx::dtype_of(type);
     if (!dtype) return nullptr;
     offered_.emplace_back(std::move(value), element_count(shape) * dtype_bytes(*dtype));
     return {{"dtype", dtype_name(*dtype)}, {"shape", shape}};
+  }
+
+  Shape shape_of(const OrtValue* tensor, ONNXTensorElementDataType* type = nullptr) const {
+    OrtTensorTypeAndShapeInfo* info = nullptr;
+    require(api_->GetTensorTypeAndShape(tensor, &info));
+    const Owned<OrtTensorTypeAndShapeInfo> owned(info, api_->ReleaseTensorTypeAndShapeInfo);
+    std::size_t rank = 0;
+    if (type != nullptr) require(api_->GetTensorElementType(info, type));
+    require(api_->GetDimensionsCount(info, &rank));
+    Shape shape(rank);
+    require(api_->GetDimensions(info, shape.data(), rank));
+    return shape;
   }
 
   Json deliver(const Json& request) {
@@ -221,6 +320,13 @@ class Server {
         cpu_, address(entry), bytes, shape.data(), shape.size(),
         static_cast<ONNXTensorElementDataType>(type), &value));
     return {value, api_->ReleaseValue};
+  }
+
+  [[nodiscard]] Owned<OrtValue> wrap_feed(const Json& entry) const {
+    const Shape shape = entry.at("shape");
+    const DType dtype = dtype_from_name(entry.at("dtype").get<std::string>()).value();
+    return wrap(entry, element_count(shape) * dtype_bytes(dtype), shape,
+                onnx::element_type_of(dtype));
   }
 
   void require(OrtStatus* status, const char* what = "ONNX Runtime refused a request") const {

@@ -133,6 +133,7 @@ struct Model {
   Graph graph;
   std::vector<Function> functions;
   std::vector<std::shared_ptr<const MappedFile>> files;  // the model, then its external data
+  std::string other_fields;  // its domain, version, description and metadata
 
   // Takes the weights out of resident memory; they stay readable.
   void evict() const;

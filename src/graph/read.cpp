@@ -123,6 +123,8 @@ class ModelReader {
     while (in.next()) {
       if (in.field() == 1) model_.ir_version = in.integer();
       if (in.field() == 2) model_.producer = in.text();
+      if ((in.field() >= 4 && in.field() <= 6) || in.field() == 14)
+        model_.other_fields += in.verbatim();
       if (in.field() == 7) model_.graph = read_graph(in.message());
       if (in.field() == 8) read_opset(in.message(), model_);
       if (in.field() == 25) model_.functions.push_back(read_function(in.message()));

@@ -114,9 +114,13 @@ void put_real(std::string& message, int field, float value) {
   message.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-void put_bytes(std::string& message, int field, std::string_view value) {
+void put_length(std::string& message, int field, std::size_t length) {
   put_tag(message, field, kBytes);
-  put_varint(message, value.size());
+  put_varint(message, length);
+}
+
+void put_bytes(std::string& message, int field, std::string_view value) {
+  put_length(message, field, value.size());
   message += value;
 }
 

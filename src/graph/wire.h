@@ -53,5 +53,7 @@ class Reader {
 void put_integer(std::string& message, int field, std::int64_t value);
 void put_real(std::string& message, int field, float value);
 void put_bytes(std::string& message, int field, std::string_view value);
+// The start of such a field, whose bytes the caller supplies.
+void put_length(std::string& message, int field, std::size_t length);
 
 }  // namespace driftline::wire

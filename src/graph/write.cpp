@@ -10,7 +10,57 @@ namespace {
 using wire::put_bytes;
 using wire::put_integer;
 
-std::string encode_graph(const Graph& graph, const Placer& place);
+constexpr std::size_t kLargestInline = 1'000'000'000;
+constexpr std::size_t kSmallestExternal = 1024;
+constexpr std::size_t kAlignment = 64;
+
+// An encoding that points at the weights instead of holding a copy.
+struct Pieces {
+  std::vector<std::pair<std::string, std::string_view>> parts{{}};  // own bytes, then borrowed ones
+
+  std::string& tail() { return parts.back().first; }
+
+  void borrow(std::string_view bytes) {
+    parts.back().second = bytes;
+    parts.emplace_back();
+  }
+
+  [[nodiscard]] std::size_t size() const {
+    std::size_t total = 0;
+    for (const auto& [own, borrowed] : parts) total += own.size() + borrowed.size();
+    return total;
+  }
+
+  void put(int field, Pieces message) {
+    wire::put_length(tail(), field, message.size());
+    for (auto& [own, borrowed] : message.parts) {
+      tail() += own;
+      if (!borrowed.empty()) borrow(borrowed);
+    }
+  }
+
+  [[nodiscard]] std::string joined() const {
+    std::string out;
+    out.reserve(size());
+    for (const auto& [own, borrowed] : parts) out.append(own).append(borrowed);
+    return out;
+  }
+
+  // Mapped weights leave resident memory as they go out.
+  void write(std::ostream& out) const {
+    constexpr std::size_t kChunk = 4 << 20;
+    for (const auto& [own, borrowed] : parts) {
+      out << own;
+      for (std::size_t start = 0; start < borrowed.size() && out; start += kChunk) {
+        const std::string_view chunk = borrowed.substr(start, kChunk);
+        out << chunk;
+        done_reading(std::as_bytes(std::span(chunk)));
+      }
+    }
+  }
+};
+
+Pieces encode_graph(const Graph& graph, const Placer& place);
 
 std::string encode_entry(std::string_view key, std::string_view value) {
   std::string out;
@@ -19,9 +69,9 @@ std::string encode_entry(std::string_view key, std::string_view value) {
   return out;
 }
 
-std::string encode_constant(const std::string& name, const Constant& constant,
-                            const Placer& place) {
-  std::string out = constant.other_fields;
+Pieces encode_constant(const std::string& name, const Constant& constant, const Placer& place) {
+  Pieces pieces;
+  std::string& out = pieces.tail() = constant.other_fields;
   for (const std::int64_t size : constant.shape) put_integer(out, 1, size);
   put_integer(out, 2, constant.type);
   put_bytes(out, 8, name);
@@ -31,9 +81,10 @@ std::string encode_constant(const std::string& name, const Constant& constant,
     put_bytes(out, 13, encode_entry("length", std::to_string(constant.data.size())));
     put_integer(out, 14, 1);
   } else if (constant.type != element::kString) {
-    put_bytes(out, 9, constant.data);
+    wire::put_length(out, 9, constant.data.size());
+    pieces.borrow(constant.data);
   }
-  return out;
+  return pieces;
 }
 
 std::string encode_attribute(const Attribute& attribute) {
@@ -41,8 +92,8 @@ std::string encode_attribute(const Attribute& attribute) {
   put_bytes(out, 1, attribute.name);
   if (attribute.kind == Attribute::kFloat) wire::put_real(out, 2, attribute.real);
   if (attribute.kind == Attribute::kInt) put_integer(out, 3, attribute.integer);
-  if (attribute.constant) put_bytes(out, 5, encode_constant("", *attribute.constant, {}));
-  if (attribute.graph) put_bytes(out, 6, encode_graph(*attribute.graph, {}));
+  if (attribute.constant) put_bytes(out, 5, encode_constant("", *attribute.constant, {}).joined());
+  if (attribute.graph) put_bytes(out, 6, encode_graph(*attribute.graph, {}).joined());
   for (const std::int64_t value : attribute.integers) put_integer(out, 8, value);
   put_integer(out, 20, attribute.kind);
   return out;
@@ -56,6 +107,11 @@ std::string encode_node(const Node& node) {
   put_bytes(out, 4, node.op);
   for (const Attribute& attribute : node.attributes) put_bytes(out, 5, encode_attribute(attribute));
   put_bytes(out, 7, node.domain);
+  if (!node.scope.empty()) {
+    put_bytes(
+        out, 9,
+        encode_entry("pkg.torch.onnx.name_scopes", "['" + node.scope + "', '" + node.name + "']"));
+  }
   return out;
 }
 
@@ -82,56 +138,84 @@ std::string encode_port(const Port& port) {
   return out;
 }
 
-std::string encode_graph(const Graph& graph, const Placer& place) {
-  std::string out = graph.other_fields;
-  for (const Node& node : graph.nodes) put_bytes(out, 1, encode_node(node));
-  put_bytes(out, 2, "graph");
-  for (const auto& [name, constant] : graph.constants) {
-    put_bytes(out, 5, encode_constant(name, constant, place));
-  }
-  for (const Port& input : graph.inputs) put_bytes(out, 11, encode_port(input));
-  for (const Port& output : graph.outputs) put_bytes(out, 12, encode_port(output));
+Pieces encode_graph(const Graph& graph, const Placer& place) {
+  Pieces out;
+  out.tail() = graph.other_fields;
+  for (const Node& node : graph.nodes) put_bytes(out.tail(), 1, encode_node(node));
+  put_bytes(out.tail(), 2, "graph");
+  for (const auto& [name, constant] : graph.constants)
+    out.put(5, encode_constant(name, constant, place));
+  for (const Port& input : graph.inputs) put_bytes(out.tail(), 11, encode_port(input));
+  for (const Port& output : graph.outputs) put_bytes(out.tail(), 12, encode_port(output));
   return out;
+}
+
+Pieces model_pieces(const Model& model, const Placer& place) {
+  Pieces out;
+  // Before version 4, every initializer had to be an input too.
+  put_integer(out.tail(), 1, std::max<std::int64_t>(model.ir_version, 4));
+  put_bytes(out.tail(), 2, "driftline");
+  out.put(7, encode_graph(model.graph, place));
+  for (const auto& [domain, version] : model.opsets) {
+    std::string opset;
+    put_bytes(opset, 1, domain);
+    put_integer(opset, 2, version);
+    put_bytes(out.tail(), 8, opset);
+  }
+  out.tail() += model.other_fields;
+  return out;
+}
+
+struct Files {
+  Pieces model;
+  Pieces data;
+};
+
+Files lay_out(const Model& model, const std::filesystem::path& path) {
+  std::size_t total = 0;
+  for (const auto& [name, constant] : model.graph.constants) total += constant.data.size();
+  Files files;
+  std::size_t end = 0;
+  files.model = model_pieces(model, [&](const std::string&, const Constant& constant) {
+    std::optional<ExternalPlace> place;
+    if (total <= kLargestInline || constant.data.size() < kSmallestExternal) return place;
+    const std::size_t padding = (kAlignment - (end % kAlignment)) % kAlignment;
+    files.data.tail().append(padding, '\0');
+    files.data.borrow(constant.data);
+    place = {data_path(path).filename(), static_cast<std::int64_t>(end + padding)};
+    end += padding + constant.data.size();
+    return place;
+  });
+  return files;
 }
 
 }  // namespace
 
 std::string encode_model(const Model& model, const Placer& place) {
-  std::string out;
-  // Before version 4, every initializer had to be an input too.
-  put_integer(out, 1, std::max<std::int64_t>(model.ir_version, 4));
-  put_bytes(out, 2, "driftline");
-  put_bytes(out, 7, encode_graph(model.graph, place));
-  for (const auto& [domain, version] : model.opsets) {
-    std::string opset;
-    put_bytes(opset, 1, domain);
-    put_integer(opset, 2, version);
-    put_bytes(out, 8, opset);
-  }
-  return out;
+  return model_pieces(model, place).joined();
 }
 
 std::string encode_tensor(const std::string& name, const Tensor& tensor) {
-  return encode_constant(name, Constant::from(tensor), {});
+  return encode_constant(name, Constant::from(tensor), {}).joined();
+}
+
+std::filesystem::path data_path(const std::filesystem::path& model) {
+  return model.string() + ".data";
+}
+
+std::int64_t written_size(const Model& model, const std::filesystem::path& path) {
+  const Files files = lay_out(model, path);
+  return static_cast<std::int64_t>(files.model.size() + files.data.size());
 }
 
 void write_model(const Model& model, const std::filesystem::path& path) {
-  std::size_t total = 0;
-  for (const auto& [name, constant] : model.graph.constants) total += constant.data.size();
-  if (total <= 1'000'000'000) return write_text(path, encode_model(model));
-  const std::string location = path.filename().string() + ".data";
-  std::string encoded;
-  write_file(path.parent_path() / location, [&](std::ostream& data) {
-    encoded = encode_model(model, [&](const std::string&, const Constant& constant) {
-      std::optional<ExternalPlace> place;
-      if (constant.data.size() < 1024) return place;
-      data << std::string((64 - (data.tellp() % 64)) % 64, '\0');
-      place = {location, data.tellp()};
-      data << constant.data;
-      return place;
-    });
+  const Files files = lay_out(model, path);
+  // The data is renamed into place only once the model has been written too.
+  write_file(path, [&](std::ostream& out) {
+    files.model.write(out);
+    if (files.data.size() > 0 && out.flush())
+      write_file(data_path(path), [&](std::ostream& data) { files.data.write(data); });
   });
-  write_text(path, encoded);
 }
 
 }  // namespace driftline::onnx

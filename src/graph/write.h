@@ -22,7 +22,11 @@ std::string encode_model(const Model& model, const Placer& place = {});
 // A TensorProto, as ONNX test data holds it.
 std::string encode_tensor(const std::string& name, const Tensor& tensor);
 
-// Writes atomically. Weights over 1 GB in all go to `<path>.data`.
+// Writes atomically, straight from the mapped weights. If those pass 1 GB they go to data_path.
 void write_model(const Model& model, const std::filesystem::path& path);
+std::filesystem::path data_path(const std::filesystem::path& model);
+
+// The bytes that write_model would write, in both files.
+std::int64_t written_size(const Model& model, const std::filesystem::path& path);
 
 }  // namespace driftline::onnx

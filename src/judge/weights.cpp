@@ -224,7 +224,13 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
     return best;
   if (best.faithful() && !stored.quantization) return best;
   if (stored.quantization && !best.faithful()) comparison.name_quantizer_fault(best);
-  if (best.misquantized()) return best;
+  if (best.misquantized()) {
+    // At four bits, a folded norm's small factors look like clipping until they are fitted.
+    WeightRelation by_row;
+    comparison.fit(by_row, true, false);
+    comparison.measure(by_row);
+    if (!by_row.faithful() || by_row.error > by_row.needed * 1.25) return best;
+  }
 
   // Rounding to nearest shrinks weights by about the square of its error; more is a real factor.
   const auto size = static_cast<double>(views.values.size());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 namespace driftline {
 namespace {
@@ -17,6 +18,14 @@ std::string installed_python() {
       std::filesystem::path(own_executable()).replace_filename("driftline-python");
   std::error_code ignored;
   return std::filesystem::exists(launcher, ignored) ? launcher.string() : "python3";
+}
+
+// A Python that started us lends a list of sockets, and serves one reference after another on them.
+std::optional<int> next_lent_socket() {
+  static const char* const kList = std::getenv("DRIFTLINE_REFERENCE_SOCKET");
+  static std::istringstream sockets(kList != nullptr ? kList : "");
+  int socket = 0;
+  return sockets >> socket ? std::optional(socket) : std::nullopt;
 }
 
 std::vector<Value> read_values(const Json& entries) {
@@ -97,8 +106,9 @@ Json step_json(const Step& step) {
 Reference::Reference(Arena& arena) : arena_(arena) {
   const char* python = std::getenv("DRIFTLINE_PYTHON");
   python_ = python != nullptr ? python : installed_python();
-  if (const char* socket = std::getenv("DRIFTLINE_REFERENCE_SOCKET")) {
-    worker_ = std::make_unique<Worker>(arena, std::stoi(socket));
+
+  if (const auto socket = next_lent_socket()) {
+    worker_ = std::make_unique<Worker>(arena, *socket);
     return;
   }
   // Unlike -m, this keeps the working folder off the path, so a downloaded model's files cannot
@@ -232,6 +242,17 @@ void Reference::record(bool with_cache) {
 }
 
 void Reference::forget_part() { call({{"call", "forget_part"}}); }
+
+std::vector<NamedTensor> Reference::forward(bool with_cache,
+                                            const std::vector<std::size_t>* wanted) {
+  const Json reply = call({{"call", "forward"},
+                           {"cache", with_cache},
+                           {"wanted", wanted != nullptr ? Json(*wanted) : Json()}});
+  std::vector<NamedTensor> outputs;
+  for (Tensor& tensor : collect(reply))
+    outputs.push_back({reply.at("names").at(outputs.size()), std::move(tensor)});
+  return outputs;
+}
 
 void Reference::forget_outputs() { call({{"call", "forget_outputs"}}); }
 

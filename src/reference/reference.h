@@ -94,6 +94,10 @@ class Reference {
   // Lets the next inputs drive another part of the model than the last did.
   void forget_part();
 
+  // Runs the model on the prepared inputs, without recording. Gives its outputs and those of the
+  // models inside it, or just the ones at the `wanted` places of that list.
+  std::vector<NamedTensor> forward(bool with_cache, const std::vector<std::size_t>* wanted);
+
   // A weight, input, constant or recorded output.
   Tensor read(ValueId value) { return run({}, {}, {value})[0]; }
 

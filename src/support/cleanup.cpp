@@ -106,6 +106,12 @@ TemporaryPath TemporaryPath::beside(const fs::path& target) {
                        fmt::format(".driftline-{}-{}.part", getpid(), ++count));
 }
 
+TemporaryPath TemporaryPath::reused_folder(const fs::path& path) {
+  fs::remove_all(path);
+  fs::create_directory(path);
+  return TemporaryPath(fs::absolute(path));
+}
+
 void TemporaryPath::move_to(const fs::path& target) const {
   const std::scoped_lock lock(registry().mutex);
   std::error_code error;

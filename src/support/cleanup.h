@@ -22,6 +22,9 @@ class TemporaryPath {
   // An unused name in the folder of `target`; nothing is created.
   static TemporaryPath beside(const std::filesystem::path& target);
 
+  // An empty folder at a fixed path, in place of what a killed run left there.
+  static TemporaryPath reused_folder(const std::filesystem::path& path);
+
   TemporaryPath(const TemporaryPath&) = delete;
   TemporaryPath& operator=(const TemporaryPath&) = delete;
   TemporaryPath(TemporaryPath&&) = delete;

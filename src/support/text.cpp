@@ -79,6 +79,13 @@ std::string byte_size(std::int64_t bytes) {
   return fmt::format("{:.3g} {}B", value, prefixes[0]);
 }
 
+std::string duration(double seconds) {
+  if (seconds >= 99.95) return fmt::format("{:.0f} s", seconds);
+  if (seconds >= 0.9995) return fmt::format("{:.3g} s", seconds);
+  return seconds >= 0.9995e-3 ? fmt::format("{:.3g} ms", seconds * 1e3)
+                              : fmt::format("{:.3g} us", seconds * 1e6);
+}
+
 std::string listed(std::span<const std::string> items, std::size_t most) {
   std::string text;
   for (std::size_t i = 0; i < std::min(items.size(), most); ++i) {

@@ -22,6 +22,9 @@ std::string scientific(double value);
 // "651 MB".
 std::string byte_size(std::int64_t bytes);
 
+// "12.3 ms", from seconds.
+std::string duration(double seconds);
+
 // "a, b, c and 4 more".
 std::string listed(std::span<const std::string> items, std::size_t most = 4);
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from driftline.reference import binding, dumps, loading, preflight, replay
+from driftline.reference import binding, dumps, loading, plain, preflight, replay
 from driftline.reference.exchange import Exchange
 from driftline.reference.generation import Generation, rounded_weights
 from driftline.reference.graph import Graph
@@ -114,6 +114,20 @@ class Session:
         names = rounded_weights(part, self._graph, value, lookup)
         self._rounded |= dict.fromkeys(names, self._exchange.view(tensor).clone())
         return {}
+
+    def forward(self, cache: bool, wanted: list[int] | None) -> Message:
+        outputs = plain.forward(self._model, self._generation.inputs, cache)
+        outputs = outputs if wanted is None else [outputs[place] for place in wanted]
+        return {
+            "names": [name for name, _ in outputs],
+            "tensors": self._exchange.offer(tensor for _, tensor in outputs),
+        }
+
+    def time(self, tokens: int, repeats: int) -> Message:
+        return plain.time_request(self._model, self._generation.inputs, tokens, repeats)
+
+    def fingerprint(self) -> Message:
+        return plain.fingerprint(self._model)
 
     def forget_outputs(self) -> Message:
         self._graph.outputs.clear()

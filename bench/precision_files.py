@@ -1,0 +1,93 @@
+"""The exports and inputs that the benchmarks of `convert`, `bench` and `tune` share."""
+
+import argparse
+import importlib.util
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+import hub_export
+
+LANGUAGE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCES = "sentence-transformers/all-MiniLM-L6-v2"
+PICTURES = "microsoft/resnet-50"
+GIVEN, FRESH = 96, 64  # samples for driftline, and others that it never sees
+
+
+class Files:
+    """Makes each file once, in the folder that --work names."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--driftline", default="driftline")
+        parser.add_argument("--work", type=Path, default=Path("build/precision"))
+        self.arguments = parser.parse_args()
+        self.folder: Path = self.arguments.work
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def driftline(self, *words: object) -> Any:
+        """The JSON report. The terminal's goes to a file beside it."""
+        report = self.folder / "report.json"
+        with (self.folder / "driftline.log").open("a") as log:
+            command = [self.arguments.driftline, *map(str, words), "--json", report]
+            if subprocess.run(command, stdout=log, stderr=log, check=False).returncode != 0:
+                sys.exit(f"driftline failed; see {log.name}")
+        return json.loads(report.read_text())
+
+    def export(self, name: str) -> Path:
+        path = self.folder / f"{name.rpartition('/')[2]}.onnx"
+        if path.exists():
+            return path
+        model = hub_export.load(name)
+        if name == LANGUAGE:
+            hub_export.export_decoder(model, path)
+        elif name == SENTENCES:
+            hub_export.export(model, hub_export.tokens(2, 16), "last_hidden_state", path)
+        else:
+            hub_export.export(model, {"pixel_values": torch.zeros(1, 3, 224, 224)}, "logits", path)
+        return path
+
+    def inputs(self, name: str, fresh: bool = False) -> Path:
+        part = slice(GIVEN, GIVEN + FRESH) if fresh else slice(GIVEN)
+        path = self.folder / (
+            ("fresh" if fresh else "given") + (".npz" if name == PICTURES else ".txt")
+        )
+        if not path.exists() and name == PICTURES:
+            np.savez(path, pixel_values=_crops()[part])
+        elif not path.exists():
+            path.write_text("\n".join(_paragraphs()[part]) + "\n", encoding="utf-8")
+        return path
+
+
+def _paragraphs() -> list[str]:
+    """From the language reference that comes with Python."""
+    found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
+    chosen = sorted(p for p in found if re.match(r"[A-Z][a-z]* ", p) and 150 < len(p) < 280)
+    random.Random(0).shuffle(chosen)
+    return chosen
+
+
+def _crops() -> np.ndarray:
+    """Random parts of the photographs that come with scikit-image, normalised as for ImageNet."""
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        sys.exit("the photographs need scikit-image: pip install -r requirements/bench.txt")
+    files = sorted((Path(package.origin).parent / "data").glob("*.[pj][np]g"))
+    photos = [Image.open(file).convert("RGB") for file in files if file.stat().st_size > 90_000]
+    chance = random.Random(0)
+    crops = []
+    for _ in range(GIVEN + FRESH):
+        photo = chance.choice(photos)
+        side = chance.uniform(0.5, 1) * min(photo.size)
+        left, top = (chance.uniform(0, length - side) for length in photo.size)
+        crops.append(np.array(photo.resize((224, 224), box=(left, top, left + side, top + side))))
+    pixels = (np.stack(crops) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return pixels.transpose(0, 3, 1, 2).astype(np.float32)

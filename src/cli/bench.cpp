@@ -1,0 +1,252 @@
+// driftline bench MODEL...
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "check/setup.h"
+#include "cli/cost_options.h"
+#include "graph/read.h"
+#include "report/json_report.h"
+#include "report/table.h"
+#include "support/text.h"
+#include "tune/attempt.h"
+
+namespace driftline {
+namespace {
+
+constexpr auto kShown = std::to_array({Metric::size, Metric::memory, Metric::setup, Metric::prefill,
+                                       Metric::token, Metric::latency, Metric::throughput});
+
+struct Arguments {
+  std::vector<std::string> models;
+  ReferenceSource reference;
+  InputRequest inputs;
+  EngineRequest engine;
+  Schedule schedule;
+};
+
+// The models' processes, and the inputs that they share.
+class Field {
+ public:
+  explicit Field(const Arguments& arguments)
+      : arguments_(arguments), sources_(read_inputs(arguments.inputs)) {
+    for (const std::string& name : arguments.models) {
+      if (onnx::looks_like_model(name)) graphs_.emplace(name, onnx::read_model(name));
+    }
+    for (const std::string& name : arguments.models) {
+      if (!graphs_.contains(name)) load(name);
+    }
+    prepare_inputs();
+    for (const auto& [name, model] : graphs_) feeds_[name] = complete_feeds(model, given_, seed_);
+    enter(arguments.schedule.tokens);
+    const auto decodes = [](const auto& runner) { return runner->decode_steps > 0; };
+    if (std::ranges::any_of(runners, decodes) && !std::ranges::all_of(runners, decodes)) {
+      notes.emplace_back(
+          "not every model has a growing cache, so one pass is timed and no decode step");
+      enter(0);
+    }
+  }
+
+  [[nodiscard]] std::string inputs() const {
+    const bool own = !sources_.tensors.empty() || has_media(sources_.request);
+    return describe_feeds(given_) +
+           (own ? "" : fmt::format(", made up from seed {}", arguments_.inputs.seed));
+  }
+
+  std::vector<std::string> notes;
+
+ private:
+  struct Loaded {
+    std::string name;
+    Reference reference;
+    double seconds = 0;
+
+    Loaded(std::string source, Arena& arena) : name(std::move(source)), reference(arena) {}
+  };
+
+  Reference& load(const std::string& name) {
+    Loaded& loaded = pythons_.emplace_back(name, arena_);
+    ReferenceSource source = arguments_.reference;
+    source.name = name;
+    const auto started = std::chrono::steady_clock::now();
+    loaded.reference.load(source, arguments_.engine.threads);
+    loaded.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    return loaded.reference;
+  }
+
+  void prepare_inputs() {
+    const bool has_row = !pythons_.empty();
+    if (!has_row && !arguments_.reference.name.empty()) load(arguments_.reference.name);
+    if (pythons_.empty()) {
+      given_ = given_tensors(sources_);
+      if (given_.empty()) seed_ = arguments_.inputs.seed;
+    }
+    const auto first = std::ranges::find_if(
+        arguments_.models, [&](const auto& name) { return graphs_.contains(name); });
+    const onnx::Model* graph = first == arguments_.models.end() ? nullptr : &graphs_.at(*first);
+    for (Loaded& loaded : pythons_) {
+      given_ = graph != nullptr
+                   ? loaded.reference.prepare(sources_, &graph->graph.inputs, convention_of(*graph))
+                         .feeds
+                   : loaded.reference.prepare(sources_, nullptr).feeds;
+    }
+    if (has_row) {
+      notes.emplace_back(
+          "PyTorch runs in fp32 with eager attention; its size is that of its parameters, and its "
+          "one setup includes imports");
+    }
+    if (graphs_.empty()) return;
+    std::optional<Reference> python;
+    settings_ = engine_settings(arguments_.engine, [&]() -> Reference& {
+      return pythons_.empty() ? python.emplace(arena_) : pythons_.front().reference;
+    });
+    if (!has_row) pythons_.clear();
+  }
+
+  void enter(int tokens) {
+    runners.clear();
+    auto python = pythons_.begin();
+    for (const std::string& name : arguments_.models) {
+      if (graphs_.contains(name)) {
+        runners.push_back(onnx_runner(arena_, settings_, name,
+                                      make_workload(graphs_.at(name), feeds_.at(name), tokens)));
+      } else {
+        runners.push_back(torch_runner(python->reference, python->seconds, given_, tokens));
+        ++python;
+      }
+    }
+  }
+
+  const Arguments& arguments_;
+  InputSources sources_;
+  Arena arena_;
+  std::map<std::string, onnx::Model> graphs_;
+  std::list<Loaded> pythons_;
+  OrtSettings settings_;
+  TensorMap given_;
+  std::optional<int> seed_;
+  std::map<std::string, TensorMap> feeds_;
+
+ public:
+  std::vector<std::unique_ptr<Runner>> runners;  // last, so that they end before the arena does
+};
+
+std::string ratio_text(const Comparison& comparison) {
+  const auto [median, low, high] = comparison.ratio;
+  const std::string range = low == high ? "" : fmt::format(" [{:.3g}, {:.3g}]", low, high);
+  return fmt::format("{}{:.3g}x{}", comparison.outcome == Outcome::tie ? "tie: " : "", median,
+                     range);
+}
+
+std::string answer(const std::vector<std::string>& names, const std::vector<Samples>& results) {
+  const auto latency = [&](std::size_t i) -> const auto& { return results[i].at(Metric::latency); };
+  if (names.size() == 1)
+    return printable(names[0]) + " takes " + duration(median_interval(latency(0)).median) + "\n";
+  std::string text;
+  for (std::size_t i = 1; i < names.size(); ++i) {
+    const auto [ratio, outcome] = compare_metric(Metric::latency, latency(0), latency(i));
+    const std::string how =
+        outcome == Outcome::tie
+            ? "is a tie with"
+            : fmt::format("is {:.3g} times {} than", std::max(ratio.median, 1 / ratio.median),
+                          outcome == Outcome::lower ? "faster" : "slower");
+    text += printable(fmt::format("{} {} {}", names[i], how, names[0])) + "\n";
+  }
+  return text;
+}
+
+// Adds a model's metrics to the table, and returns them as JSON. `base` is null for the first.
+Json add_model(const std::string& name, const Samples& samples, const Samples* base, Table& table) {
+  Json model{{"name", name}, {"device-memory", nullptr}};
+  std::string label = name;
+  for (const Metric metric : kShown) {
+    if (!samples.contains(metric)) continue;
+    const Interval value = median_interval(samples.at(metric));
+    Json& entry = model[metric_name(metric)] = interval_json(value);
+    entry["samples"] = samples.at(metric);
+    table.rows.push_back({std::exchange(label, ""), std::string(metric_name(metric)),
+                          metric_text(metric, value.median),
+                          value.low == value.high ? ""
+                                                  : metric_text(metric, value.low) + " to " +
+                                                        metric_text(metric, value.high)});
+    if (base == nullptr) continue;
+    const Comparison comparison = compare_metric(metric, base->at(metric), samples.at(metric));
+    entry["ratio"] = interval_json(comparison.ratio);
+    entry["outcome"] = outcome_name(comparison.outcome);
+    table.rows.back().push_back(ratio_text(comparison));
+  }
+  return model;
+}
+
+int run_bench(Arguments arguments, const CommonOptions& common) {
+  finish_engine_options(arguments.engine, common);
+  require_in_range(arguments.schedule);
+  const BusyWatch watch;
+  auto field = std::make_unique<Field>(arguments);
+  const std::vector<Samples> results = race(field->runners, arguments.schedule);
+  const int steps = field->runners[0]->decode_steps;
+  const char* unit = field->runners[0]->items.tokens ? "tokens" : "rows";
+  const std::string inputs =
+      field->inputs() + (steps > 0 ? ", then " + counted(steps, "decode step") : "");
+  const std::vector<std::string> notes = field->notes;
+  field.reset();
+  const std::string busy = watch.warning(common.threads);
+
+  Table table{{"model", "metric", "median", "interval", "against the first"}};
+  Json models = Json::array();
+  for (std::size_t i = 0; i < results.size(); ++i)
+    models.push_back(
+        add_model(arguments.models[i], results[i], i > 0 ? results.data() : nullptr, table));
+  const Schedule& schedule = arguments.schedule;
+  std::string text =
+      answer(arguments.models, results) + "\n" + table.terminal() +
+      fmt::format(
+          "\ninputs: {}; throughput counts {}\nmethod: {}, then {} in turn, and {}; {} on "
+          "{}\nboundary: {}; the cpu provider has no device memory\n",
+          printable(inputs), unit, counted(schedule.warmup, "warm-up"),
+          counted(schedule.iterations, "iteration"), counted(schedule.loads, "load"),
+          counted(common.threads, "thread"), printable(hardware_description()), kTimingBoundary);
+  for (const std::string& note : notes) text += "note: " + note + "\n";
+  if (!busy.empty()) text += "warning: " + busy + "\n";
+  print(text, common);
+  if (common.json.empty()) return 0;
+  write_json(common.json, {{"schema", kJsonSchema},
+                           {"command", "bench"},
+                           {"models", models},
+                           {"inputs", inputs},
+                           {"items", unit},
+                           {"decode_steps", steps},
+                           {"warmup", schedule.warmup},
+                           {"iterations", schedule.iterations},
+                           {"threads", common.threads},
+                           {"hardware", hardware_description()},
+                           {"boundary", kTimingBoundary},
+                           {"notes", notes},
+                           {"warnings", busy.empty() ? Json::array() : Json::array({busy})}});
+  return 0;
+}
+
+}  // namespace
+
+Command bench_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  Command command{
+      "bench",
+      "Measure models' size, memory, setup, latency and throughput side by side",
+      "  driftline bench model.onnx small.onnx\n"
+      "  driftline bench distilbert/distilgpt2 model.onnx --prompt \"The capital of France is\"",
+      {{"MODEL", &arguments->models, "",
+        "ONNX files, or PyTorch references; each is compared with the first"}}};
+  add_preprocessor_option(command.options, arguments->reference);
+  add_model_options(command.options, arguments->reference, arguments->inputs, arguments->engine);
+  add_schedule_options(command.options, arguments->schedule);
+  command.inputs = [arguments] { return files_read(arguments->models, arguments->inputs); };
+  command.run = [arguments](const CommonOptions& common) { return run_bench(*arguments, common); };
+  return command;
+}
+
+}  // namespace driftline

@@ -1,0 +1,142 @@
+// driftline tune REFERENCE MODEL --objective O GATE -o OUT
+#include "tune/tune.h"
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "cli/cost_options.h"
+#include "cli/gate_options.h"
+#include "report/json_report.h"
+#include "support/text.h"
+#include "tune/summary.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Arguments {
+  TuneRequest request;
+  GateOptions gate;
+  std::string objective;
+  std::string output;
+  std::string ledger;
+  std::string markdown;
+  std::string csv;
+  std::string html;
+  int samples = 0;
+};
+
+TuneRequest request_of(const Arguments& arguments, const CommonOptions& common) {
+  TuneRequest request = arguments.request;
+  request.objective = objective_named(arguments.objective);
+  request.contract = arguments.gate.contract(request.inputs);
+  if (!request.contract.has_limits() && request.contract.tests.empty())
+    throw Error("tune needs a contract")
+        .help("give --max-kl, --max-error, --min-top1, --test or --contract");
+  constexpr int kMostSamples = 100'000;
+  const int samples = std::max(arguments.samples, request.contract.samples.value_or(0));
+  if (arguments.samples < 0 || samples > kMostSamples)
+    throw Error("--samples is out of range")
+        .help("give a number from 1 to " + std::to_string(kMostSamples));
+  if (samples > 0) request.contract.samples = samples;
+  if (!(request.budget >= 0)) throw Error("--budget is out of range").help("give it in seconds");
+  finish_engine_options(request.engine, common);
+  require_in_range(request.schedule);
+  request.convert.threads = common.threads;
+  request.output = arguments.output;
+  request.ledger = arguments.ledger.empty() ? arguments.output + ".ledger" : arguments.ledger;
+  return request;
+}
+
+int run_tune(const Arguments& arguments, const std::vector<fs::path>& inputs,
+             const CommonOptions& common) {
+  const TuneRequest request = request_of(arguments, common);
+  require_model_writable(request.output, common, inputs);
+  std::set<fs::path> outputs{fs::weakly_canonical(fs::absolute(request.output))};
+  for (const std::string& path :
+       {request.ledger.string(), arguments.markdown, arguments.csv, arguments.html, common.json}) {
+    if (path.empty() || path.starts_with("/dev/")) continue;
+    require_writable(path, inputs);
+    if (fs::is_directory(path) || !outputs.insert(fs::weakly_canonical(fs::absolute(path))).second)
+      throw Error("each output needs a file of its own").at(path).help("choose another path");
+  }
+  TuneResult result = tune(request);
+  if (result.resumed > 0)
+    result.report.notes.push_back("resumed " + counted(result.resumed, "attempt") + " from " +
+                                  request.ledger.string());
+  print_report(result.report, common);
+  print(summary_terminal(result, false), common);
+  if (!arguments.markdown.empty()) write_text(arguments.markdown, summary_markdown(result));
+  if (!arguments.csv.empty()) write_text(arguments.csv, summary_csv(result));
+  if (!arguments.html.empty()) write_text(arguments.html, summary_html(result));
+  Json json = report_json(result.report);
+  json["output"] = result.winner < 0 ? Json() : Json(arguments.output);
+  add_summary(result, json);
+  if (!common.json.empty()) write_json(common.json, json);
+  return exit_code(result.report.verdict);
+}
+
+}  // namespace
+
+int inspect_ledger(const fs::path& path, const CommonOptions& common) {
+  const TuneResult result = read_ledger(path);
+  print(printable(path.string()) + ": ledger, " + counted(std::ssize(result.attempts), "attempt") +
+            "\n" + summary_terminal(result, true),
+        common);
+  Json json{{"schema", kJsonSchema}, {"command", "inspect"}, {"format", "ledger"}};
+  add_summary(result, json);
+  for (const char* key : {"winner", "qualified", "resumed", "not_run"}) json.erase(key);
+  if (!common.json.empty()) write_json(common.json, json);
+  return 0;
+}
+
+Command tune_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  TuneRequest& request = arguments->request;
+  Command command{
+      "tune",
+      "Find the cheapest precision that still meets a contract",
+      "  driftline tune distilbert/distilgpt2 model.onnx --inputs prompts.txt \\\n"
+      "      --objective size --max-kl 0.05 -o small.onnx\n"
+      "  driftline tune net.py:build net.onnx --objective latency --contract contract.toml -o "
+      "fast.onnx\n"
+      "  driftline tune ./checkpoint f16.gguf --recipe llama-quantize --inputs prompts.txt \\\n"
+      "      --objective size --max-kl 0.05 -o small.gguf",
+      {{"REFERENCE", &request.reference.name, "",
+        "A Hugging Face id or folder, or file.py:function returning a torch.nn.Module"},
+       {"MODEL", &request.model, "", "The baseline: an ONNX file, or what a recipe builds from"},
+       {"--objective", &arguments->objective, "O",
+        "size, memory, device-memory, setup, latency or throughput", true},
+       {"-o,--output", &arguments->output, "OUT", "Where the winner goes", true}}};
+  arguments->gate.add_to(command.options);
+  command.options.insert(
+      command.options.end(),
+      {{"--samples", &arguments->samples, "N",
+        "Inputs for the search, and for each qualification (default: 32)"},
+       {"--precision", &request.precisions, "P", "Try only this one; may be repeated"},
+       {"--budget", &request.budget, "SECONDS", "Stop searching in time to finish within that"},
+       {"--ledger", &arguments->ledger, "FILE",
+        "The record that a run resumes from (default: OUT.ledger)"},
+       {"--recipe", &request.recipe, "RECIPE",
+        "Use another builder: llama-quantize, model-connect, trtexec or a TOML file"},
+       {"--set", &request.variables, "NAME=VALUE", "A variable of the recipe; may be repeated"},
+       {"--markdown", &arguments->markdown, "FILE", "Also write every attempt as Markdown"},
+       {"--csv", &arguments->csv, "FILE", "Also write every attempt as CSV"},
+       {"--html", &arguments->html, "FILE",
+        "Also write a page with a plot of cost against error"}});
+  add_convert_options(command.options, request.convert);
+  add_model_options(command.options, request.reference, request.inputs, request.engine);
+  add_schedule_options(command.options, request.schedule);
+  command.inputs = [arguments] {
+    const TuneRequest& given = arguments->request;
+    return arguments->gate.with_files(
+        files_read({given.reference.name, given.model, given.recipe}, given.inputs));
+  };
+  command.run = [arguments, inputs = command.inputs](const CommonOptions& common) {
+    return run_tune(*arguments, inputs(), common);
+  };
+  return command;
+}
+
+}  // namespace driftline

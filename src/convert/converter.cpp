@@ -1,0 +1,276 @@
+#include "convert/converter.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "graph/flow.h"
+#include "graph/inline.h"
+#include "graph/lower.h"
+#include "support/parallel.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+using onnx::Node;
+
+constexpr int kSmallestBlock = 16;
+constexpr int kLargestBlock = 256;
+// Larger layers are converted one at a time, by all threads, so that only one is in memory.
+constexpr std::int64_t kLargeLayer = 4'000'000;
+
+// Keeps the ports' types, and computes in fp32 between them.
+void widen_source(onnx::Model& model, WeightStore& store) {
+  const std::vector<onnx::Port> inputs = model.graph.inputs;
+  const std::vector<onnx::Port> outputs = model.graph.outputs;
+  if (onnx::widen_floats(model).empty()) return;
+  onnx::Graph& graph = model.graph;
+  std::erase_if(graph.nodes, [&](const Node& node) {
+    const bool widens = node.op == "Cast" && node.input(0) == onnx::stored_name(node.outputs[0]);
+    if (widens) graph.constants[node.outputs[0]] = store.widened(graph.constants.at(node.input(0)));
+    return widens;
+  });
+  Editor editor(model);
+  std::map<std::string, std::string> inner;
+  std::vector<Node> before;
+  std::vector<Node> after;
+  for (const onnx::Port& port : inputs) {
+    if (onnx::is_narrow_float(port.type))
+      inner[port.name] = editor.cast(before, {.name = port.name}, port.name, onnx::element::kFloat);
+  }
+  for (const onnx::Port& port : outputs) {
+    if (!onnx::is_narrow_float(port.type) || inner.contains(port.name)) continue;
+    editor.cast(after, {.name = port.name}, inner[port.name] = editor.fresh(port.name + "_fp32"),
+                port.type);
+    after.back().outputs[0] = port.name;
+  }
+  const std::function<void(onnx::Graph&)> rename = [&](onnx::Graph& body) {
+    const auto change = [&](std::string& name) {
+      name = inner.contains(name) ? inner[name] : name;
+    };
+    for (onnx::Port& port : body.outputs) change(port.name);
+    for (Node& node : body.nodes) {
+      std::ranges::for_each(node.inputs, change);
+      std::ranges::for_each(node.outputs, change);
+      for (onnx::Attribute& attribute : node.attributes) {
+        if (!attribute.graph) continue;
+        const auto copy = std::make_shared<onnx::Graph>(*attribute.graph);
+        rename(*copy);
+        attribute.graph = copy;
+      }
+    }
+  };
+  rename(graph);
+  graph.nodes.insert(graph.nodes.begin(), before.begin(), before.end());
+  graph.nodes.insert(graph.nodes.end(), after.begin(), after.end());
+  graph.inputs = inputs;
+  graph.outputs = outputs;
+}
+
+onnx::Model prepared(onnx::Model model, const ConvertOptions& options, WeightStore& store) {
+  const int block = options.block_size;
+  if (block < kSmallestBlock || block > kLargestBlock ||
+      !std::has_single_bit(static_cast<unsigned>(block)))
+    throw Error("--block-size is out of range").help("give 16, 32, 64, 128 or 256");
+  onnx::inline_functions(model);
+  (void)onnx::Flow(model);  // refuses an incomplete graph
+  widen_source(model, store);
+  remove_unused(model.graph);
+  return model;
+}
+
+}  // namespace
+
+Precision precision_named(std::string_view name) {
+  std::string wanted = lower_case(name);
+  std::ranges::replace(wanted, '_', '-');
+  std::vector<std::string> names;
+  for (const PrecisionTraits& traits : kPrecisions) {
+    if (traits.name == wanted) return traits.precision;
+    names.emplace_back(traits.name);
+  }
+  throw Error("precision `" + std::string(name) + "` is not supported")
+      .help("the precisions are " + listed(names, names.size()));
+}
+
+Converter::Converter(onnx::Model source, ConvertOptions options,
+                     const std::filesystem::path& folder)
+    : options_(std::move(options)),
+      store_(folder),
+      source_(prepared(std::move(source), options_, store_)),
+      layers_(source_, options_.threads),
+      kept_layers_(layers().size()) {
+  source_.evict();
+  std::vector<std::string> names;
+  for (const Layer& layer : layers()) names.push_back(layer.name);
+  for (const std::string& pattern : options_.keep_fp32) {
+    const auto matches = [&](const std::string& name) { return pattern_matches(pattern, name); };
+    bool used = false;
+    for (std::size_t i = 0; i < layers().size(); ++i) {
+      if (std::ranges::any_of(layers()[i].names, matches)) used = kept_layers_[i] = true;
+    }
+    for (const Node& node : source_.graph.nodes) {
+      if (!matches(node.label()) && !matches(node.module_path())) continue;
+      kept_nodes_.insert(node.label());
+      used = true;
+    }
+    if (!used) {
+      throw Error("--keep-fp32 `" + pattern + "` matches no module, layer number or node")
+          .note(names.empty() ? "" : "the layers are " + listed(names, 3))
+          .help("`driftline inspect MODEL --all` lists them");
+    }
+  }
+}
+
+// A table's blocks must fill its rows. A convolution whose rows they do not fill gets one a row.
+std::int64_t Converter::block_of(const Layer& layer, Use use) const {
+  const std::int64_t columns = layer.matrix.columns;
+  std::int64_t block = options_.block_size;
+  if (use == Use::product && !layer.uses.contains(Use::table)) return block;
+  while (block >= kSmallestBlock && columns % block != 0) block /= 2;
+  if (block >= kSmallestBlock) return block;
+  return use == Use::convolution ? columns : 0;
+}
+
+Precision Converter::effective(std::size_t layer, Precision wanted) const {
+  if (is_kept(layer)) return Precision::fp32;
+  if (wanted == Precision::fp32 || is_narrow_float(wanted)) return wanted;
+  const Layer& own = layers()[layer];
+  if (own.uses.contains(Use::other)) return Precision::fp32;
+  if (own.uses.contains(Use::table) && block_of(own, Use::table) == 0) return Precision::fp16;
+  const int bits = traits_of(wanted).block_bits;
+  const bool unobserved = wanted == Precision::int8_static && own.nodes.empty();
+  if (own.uses.contains(Use::product)) return unobserved ? Precision::int8 : wanted;
+  if (own.uses.contains(Use::convolution) && bits == 0)
+    return unobserved ? Precision::int8 : wanted;
+  return bits == 4 ? Precision::block4 : Precision::block8;
+}
+
+std::vector<Precision> Converter::uniform(Precision wanted) const {
+  std::vector<Precision> plan;
+  for (std::size_t layer = 0; layer < layers().size(); ++layer)
+    plan.push_back(effective(layer, wanted));
+  return plan;
+}
+
+std::optional<Encoding> Converter::encoding_of(const Layer& layer, Use use,
+                                               Precision precision) const {
+  if (precision == Precision::fp32 || is_narrow_float(precision)) return std::nullopt;
+  const int bits = traits_of(precision).block_bits;
+  if (bits > 0 || use == Use::table) {
+    return Encoding{use == Use::convolution ? Encoding::flat_blocks : Encoding::blocks,
+                    bits > 0 ? bits : 8, block_of(layer, use)};
+  }
+  const bool biased = precision == Precision::int8_static;
+  if (use == Use::product) return Encoding{.kind = Encoding::columns, .biased = biased};
+  return Encoding{.kind = biased ? Encoding::rows : Encoding::shifted_rows, .biased = biased};
+}
+
+// A bias is counted in steps of input times weight. Folding a norm can leave a channel with next to
+// no weights and a large bias, which int32 then holds only if the weights' step is raised.
+std::vector<float> Converter::least_scales(const Layer& layer) const {
+  std::vector<float> scales(layer.matrix.rows);
+  for (const int index : layer.nodes) {
+    const Node& node = source_.graph.nodes[index];
+    const auto range = calibration_.ranges.find(node.input(0));
+    const onnx::Constant* stored = source_.graph.constant(node.input(2));
+    if (range == calibration_.ranges.end() || stored == nullptr ||
+        stored->shape != Shape{layer.matrix.rows})
+      continue;
+    const Floats bias(stored->tensor().value());
+    for (std::int64_t row = 0; row < bias.size(); ++row)
+      scales[row] =
+          std::max(scales[row], std::abs(bias[row]) / range->second.step() / kLargestBias * 1.01F);
+  }
+  return scales;
+}
+
+std::int64_t Converter::bytes(std::size_t layer, Precision precision) const {
+  const Layer& own = layers()[layer];
+  const Matrix& matrix = own.matrix;
+  std::set<Encoding> encodings;
+  for (const Use use : own.uses) {
+    const auto encoding = encoding_of(own, use, precision);
+    if (!encoding)
+      return matrix.size() * std::ssize(own.weights) * (precision == Precision::fp32 ? 4 : 2);
+    encodings.insert(*encoding);
+  }
+  std::int64_t total = 0;
+  for (const auto& [kind, bits, block, biased] : encodings) {
+    total += block == 0 ? matrix.size() + (4 * matrix.rows)
+                        : matrix.rows * ((matrix.columns + block - 1) / block) *
+                              (((block + 1) * bits) + 16) / 8;
+  }
+  return total;
+}
+
+const Encoded* Converter::encoded(std::size_t layer, Use use, Precision precision, int threads) {
+  const auto encoding = encoding_of(layers()[layer], use, precision);
+  if (!encoding) return nullptr;
+  const auto importance = calibration_.importance.find(layer);
+  std::vector<float> hints;
+  if (encoding->biased) hints = least_scales(layers()[layer]);
+  if (encoding->block > 0 && importance != calibration_.importance.end())
+    hints = importance->second;
+  return &store_.encoded(layers()[layer], *encoding, hints, threads);
+}
+
+void Converter::encode_all(const std::vector<Precision>& plan) {
+  const auto encode = [&](std::size_t index, int threads) {
+    const Layer& layer = layers()[index];
+    for (const Use use : layer.uses) encoded(index, use, plan[index], threads);
+    if (!is_narrow_float(plan[index])) return;
+    for (const std::string& name : layer.weights)
+      store_.narrowed(layer, *source_.graph.constant(name),
+                      plan[index] == Precision::fp16 ? DType::f16 : DType::bf16);
+  };
+  const auto is_large = [&](std::size_t index) {
+    return layers()[index].matrix.size() > kLargeLayer && !is_narrow_float(plan[index]);
+  };
+  for (std::size_t index = 0; index < plan.size(); ++index) {
+    if (!is_large(index)) continue;
+    show_progress("converting weights",
+                  static_cast<double>(index) / static_cast<double>(plan.size()));
+    encode(index, options_.threads);
+  }
+  parallel_for(plan.size(), options_.threads, [&](std::size_t index) {
+    if (!is_large(index)) encode(index, 1);
+  });
+}
+
+void Converter::rewrite(onnx::Model& model, const std::vector<Precision>& plan,
+                        const std::function<bool(const Node&)>& kept) {
+  for (const Precision precision : std::set(plan.begin(), plan.end())) {
+    if (precision != Precision::fp32 && model.opsets[""] < first_opset(precision)) {
+      throw Error(std::string(traits_of(precision).name) + " needs operator set " +
+                  std::to_string(first_opset(precision)) + " or later")
+          .note("the model has " + std::to_string(model.opsets[""]))
+          .help("export it again with a later one");
+    }
+  }
+  encode_all(plan);
+  const Rewrite work{source_.graph,
+                     layers_,
+                     plan,
+                     calibration_,
+                     store_,
+                     [&](std::size_t layer, Use use) { return encoded(layer, use, plan[layer], 1); },
+                     kept};
+  Editor editor(model);
+  quantize_layers(work, editor);
+  for (const Precision narrow : {Precision::fp16, Precision::bf16}) {
+    if (std::ranges::count(plan, narrow) > 0)
+      narrow_layers(work, editor, narrow, narrow == Precision::fp16 || options_.computes_bf16);
+  }
+}
+
+onnx::Model Converter::build(const std::vector<Precision>& plan) {
+  onnx::Model model = source_;
+  rewrite(model, plan, [&](const Node& node) { return kept_nodes_.contains(node.label()); });
+  remove_unused(model.graph);
+  return model;
+}
+
+}  // namespace driftline

@@ -1,0 +1,73 @@
+// Converts an ONNX model to any mix of precisions, one for each layer. See docs/precision.md.
+#pragma once
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "convert/rewrite.h"
+#include "engines/ort.h"
+
+namespace driftline {
+
+struct ConvertOptions {
+  std::vector<std::string> keep_fp32;  // patterns; see pattern_matches
+  int block_size = 32;
+  bool computes_bf16 = false;  // whether the provider has kernels for it
+  int threads = 1;
+};
+
+class Converter {
+ public:
+  // Converted weights are kept in `folder`. Narrow floats in the source are taken as fp32. Throws
+  // Error for a pattern that matches nothing.
+  Converter(onnx::Model source, ConvertOptions options, const std::filesystem::path& folder);
+
+  [[nodiscard]] const onnx::Model& source() const { return source_; }
+  [[nodiscard]] const std::vector<Layer>& layers() const { return layers_.all(); }
+  [[nodiscard]] WeightStore& store() { return store_; }
+  [[nodiscard]] bool is_kept(std::size_t layer) const { return kept_layers_[layer]; }
+
+  // What the layer becomes when `wanted` is asked for. A table, for one, has no activations.
+  [[nodiscard]] Precision effective(std::size_t layer, Precision wanted) const;
+  [[nodiscard]] std::vector<Precision> uniform(Precision wanted) const;
+
+  // Of the layer's weight at an effective precision.
+  [[nodiscard]] std::int64_t bytes(std::size_t layer, Precision precision) const;
+
+  // Runs the source on sample inputs. That gives int8-static its ranges, and makes blocks round
+  // most carefully where activations are large. Call it before anything is built.
+  void calibrate(Ort& engine, std::span<const TensorMap> batches);
+
+  // `plan` holds an effective precision for each layer.
+  onnx::Model build(const std::vector<Precision>& plan);
+
+  // For each layer, the relative error that it adds at that precision when its input is exact:
+  // the root mean square over tokens, measured with the engine's own kernels.
+  std::vector<double> local_errors(Ort& engine, const TensorMap& feeds, Precision wanted);
+
+ private:
+  [[nodiscard]] std::int64_t block_of(const Layer& layer, Use use) const;
+  [[nodiscard]] std::optional<Encoding> encoding_of(const Layer& layer, Use use,
+                                                    Precision precision) const;
+  [[nodiscard]] std::vector<float> least_scales(const Layer& layer) const;
+  const Encoded* encoded(std::size_t layer, Use use, Precision precision, int threads);
+  void encode_all(const std::vector<Precision>& plan);
+  void rewrite(onnx::Model& model, const std::vector<Precision>& plan,
+               const std::function<bool(const onnx::Node&)>& kept);
+  // Runs a model with other outputs on each batch.
+  void observe(Ort& engine, onnx::Model model, const std::vector<std::string>& outputs,
+               std::span<const TensorMap> batches,
+               const std::function<void(const TensorMap&)>& take);
+
+  ConvertOptions options_;
+  WeightStore store_;
+  onnx::Model source_;
+  Layers layers_;
+  std::vector<bool> kept_layers_;
+  std::set<std::string> kept_nodes_;  // by label
+  Calibration calibration_;
+};
+
+}  // namespace driftline

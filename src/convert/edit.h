@@ -1,0 +1,51 @@
+// Tools for rewriting a graph.
+#pragma once
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "graph/model.h"
+
+namespace driftline {
+
+inline constexpr const char* kContribDomain = "com.microsoft";
+
+onnx::Attribute integer_attribute(const std::string& name, std::int64_t value);
+
+// Adds constants to a model's top level, and makes nodes, under names that it does not use yet.
+class Editor {
+ public:
+  // Borrows the model.
+  explicit Editor(onnx::Model& model);
+
+  [[nodiscard]] onnx::Model& model() const { return model_; }
+
+  std::string fresh(const std::string& wanted);
+  std::string constant(const std::string& name, onnx::Constant value);
+  std::string constant(const std::string& name, DType dtype, Shape shape,
+                       const std::vector<double>& values);
+
+  // Appends a node that works for `owner`, whose module it shares. Returns its output.
+  std::string add(std::vector<onnx::Node>& nodes, const onnx::Node& owner, const std::string& op,
+                  std::vector<std::string> inputs, std::vector<onnx::Attribute> attributes = {});
+  std::string cast(std::vector<onnx::Node>& nodes, const onnx::Node& owner,
+                   const std::string& value, int type);
+
+  // The same for a reduction, whose axes newer operator sets take as an input. No axis means all.
+  std::string reduce(std::vector<onnx::Node>& nodes, const onnx::Node& owner, const std::string& op,
+                     const std::string& value, std::optional<std::int64_t> axis);
+
+  // Moves a node to ONNX Runtime's own operator set.
+  void make_contrib(onnx::Node& node);
+
+ private:
+  void reserve(const onnx::Graph& graph);
+
+  onnx::Model& model_;
+  std::unordered_set<std::string> names_;
+};
+
+// Removes the nodes and constants that no output needs.
+void remove_unused(onnx::Graph& graph);
+
+}  // namespace driftline

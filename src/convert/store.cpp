@@ -1,0 +1,174 @@
+#include "convert/store.h"
+
+#include <algorithm>
+
+#include "driftline/error.h"
+
+namespace driftline {
+namespace {
+
+using onnx::Constant;
+
+// Smaller constants stay in memory, and inside a spliced model, where shape inference reads them.
+constexpr std::size_t kSmallestFile = 16384;
+constexpr std::size_t kChunk = 1 << 20;
+
+template <typename T>
+std::span<const std::byte> bytes_of(const T& items) {
+  return std::as_bytes(std::span(items));
+}
+
+void put(std::ostream& out, std::span<const std::byte> bytes) {
+  out.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+}
+
+void require(bool fits, const Layer& layer, const std::string& problem) {
+  if (fits) return;
+  throw Error("a weight " + problem)
+      .at("layer " + layer.name)
+      .help("leave that layer as it is, with --keep-fp32");
+}
+
+// Two to a byte, with each line of `length` starting a new byte.
+std::vector<std::uint8_t> packed(const std::vector<std::uint8_t>& nibbles, std::size_t length) {
+  const std::size_t line_bytes = (length + 1) / 2;
+  std::vector<std::uint8_t> bytes(nibbles.size() / length * line_bytes);
+  for (std::size_t line = 0; line < nibbles.size() / length; ++line) {
+    for (std::size_t i = 0; i < length; ++i)
+      bytes[(line * line_bytes) + (i / 2)] |= nibbles[(line * length) + i] << (4 * (i % 2));
+  }
+  return bytes;
+}
+
+// The codes of blocks with an odd length, which were rounded with one zero added, without it.
+std::vector<std::uint8_t> without_padding(const std::vector<std::uint8_t>& codes,
+                                          std::size_t block) {
+  std::vector<std::uint8_t> nibbles;
+  for (std::size_t i = 0; i < 2 * codes.size(); ++i) {
+    if (i % (block + 1) != block) nibbles.push_back((codes[i / 2] >> (4 * (i % 2))) & 15U);
+  }
+  return packed(nibbles, nibbles.size());
+}
+
+}  // namespace
+
+Constant WeightStore::keep(Constant constant, const std::function<void(std::ostream&)>& write) {
+  std::unique_lock lock(mutex_);
+  const std::string name = std::to_string(++count_) + ".weights";
+  lock.unlock();
+  write_file(folder_ / name, write);
+  const auto file = map_file(folder_ / name);
+  constant.data = file->text();
+  constant.owner = file;
+  lock.lock();
+  files_[{constant.data.data(), constant.data.size()}] = {name, file};
+  return constant;
+}
+
+Constant WeightStore::keep(int type, Shape shape, std::span<const std::byte> bytes) {
+  if (bytes.size() >= kSmallestFile)
+    return keep({type, std::move(shape)}, [&](std::ostream& out) { put(out, bytes); });
+  const auto copy =
+      std::make_shared<std::string>(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  return {type, std::move(shape), *copy, copy};
+}
+
+Encoded WeightStore::encode_blocks(const Layer& layer, Encoding encoding,
+                                   std::span<const float> importance, int threads) {
+  const auto [kind, bits, block, biased] = encoding;
+  const bool flat = kind == Encoding::flat_blocks;
+  const Matrix matrix =
+      flat ? Matrix{layer.matrix.data, layer.matrix.size() / block, block} : layer.matrix;
+  const bool odd = bits == 4 && block % 2 != 0;
+  Blocks made = quantize_blocks(matrix, bits, block + (odd ? 1 : 0),
+                                flat ? std::span<const float>() : importance, threads);
+  require(made.finite, layer, "is infinite or NaN");
+  if (odd) made.codes = without_padding(made.codes, block);
+  const std::int64_t count = std::ssize(made.scales) / matrix.rows;
+  if (bits == 4) made.zeros = packed(made.zeros, flat ? matrix.rows : count);
+  std::vector<std::uint16_t> halves(made.scales.size());
+  narrow_floats(bytes_of(made.scales), DType::f16, halves.data());
+  const int type = flat && bits == 4 ? onnx::element::kUInt4 : onnx::element_type_of(DType::u8);
+  const auto shape = [&](std::int64_t length) {
+    return flat ? Shape{matrix.rows} : Shape{matrix.rows, length};
+  };
+  return {keep(type, flat ? Shape{matrix.rows, block} : Shape{matrix.rows, count, block * bits / 8},
+               bytes_of(made.codes)),
+          made.half_scales ? keep(onnx::element::kFloat16, shape(count), bytes_of(halves))
+                           : keep(onnx::element::kFloat, shape(count), bytes_of(made.scales)),
+          keep(type, shape(std::ssize(made.zeros) / matrix.rows), bytes_of(made.zeros)), block};
+}
+
+Encoded WeightStore::encode_channels(const Layer& layer, Encoding encoding,
+                                     std::span<const float> least_scales, int threads) {
+  const Matrix& matrix = layer.matrix;
+  const bool row_major = encoding.kind != Encoding::columns;
+  const bool shifted = encoding.kind == Encoding::shifted_rows;
+  Channels made = quantize_channels(matrix, row_major, least_scales, threads);
+  require(made.finite, layer, "is infinite or NaN");
+  if (shifted) {
+    for (std::int8_t& code : made.codes) code = static_cast<std::int8_t>(code + 128);
+  }
+  return {keep(onnx::element_type_of(shifted ? DType::u8 : DType::i8),
+               row_major ? Shape{matrix.rows, matrix.columns} : Shape{matrix.columns, matrix.rows},
+               bytes_of(made.codes)),
+          keep(onnx::element::kFloat, {matrix.rows}, bytes_of(made.scales))};
+}
+
+const Encoded& WeightStore::encoded(const Layer& layer, Encoding encoding,
+                                    std::span<const float> hints, int threads) {
+  std::unique_lock lock(mutex_);
+  if (const auto found = encoded_.find({&layer, encoding}); found != encoded_.end())
+    return found->second;
+  lock.unlock();
+  Encoded made = encoding.block > 0 ? encode_blocks(layer, encoding, hints, threads)
+                                    : encode_channels(layer, encoding, hints, threads);
+  done_reading(layer.matrix.bytes());
+  lock.lock();
+  return encoded_.emplace(std::pair(&layer, encoding), std::move(made)).first->second;
+}
+
+const Constant& WeightStore::narrowed(const Layer& layer, const Constant& weight, DType dtype) {
+  std::unique_lock lock(mutex_);
+  const std::pair key(weight.data.data(), dtype);
+  if (const auto found = narrowed_.find(key); found != narrowed_.end()) return found->second;
+  lock.unlock();
+  Constant made = keep({onnx::element_type_of(dtype), weight.shape}, [&](std::ostream& out) {
+    std::vector<std::uint16_t> halves;
+    for (std::size_t start = 0; start < weight.data.size(); start += kChunk) {
+      const auto chunk = bytes_of(weight.data.substr(start, kChunk));
+      halves.resize(chunk.size() / sizeof(float));
+      require(narrow_floats(chunk, dtype, halves.data()), layer,
+              "is too large for " + std::string(dtype_name(dtype)));
+      put(out, bytes_of(halves));
+      done_reading(chunk);
+    }
+  });
+  lock.lock();
+  return narrowed_.emplace(key, std::move(made)).first->second;
+}
+
+Constant WeightStore::widened(const Constant& narrow) {
+  const Tensor wide = converted(narrow.tensor().value(), DType::f32);
+  done_reading(bytes_of(narrow.data));
+  return keep(onnx::element::kFloat, wide.shape, memory_of(wide));
+}
+
+std::filesystem::path WeightStore::splice(const onnx::Model& model, const std::string& name) {
+  const auto place = [&](const std::string&, const Constant& constant) {
+    std::optional<onnx::ExternalPlace> external;
+    if (constant.data.size() < kSmallestFile) return external;
+    const std::pair key(constant.data.data(), constant.data.size());
+    if (!files_.contains(key)) {
+      const Constant copy = keep(constant.type, constant.shape, bytes_of(constant.data));
+      done_reading(bytes_of(constant.data));
+      files_[key] = {files_.at({copy.data.data(), copy.data.size()}).first, constant.owner};
+    }
+    external = {files_.at(key).first, 0};
+    return external;
+  };
+  write_text(folder_ / name, onnx::encode_model(model, place));
+  return folder_ / name;
+}
+
+}  // namespace driftline

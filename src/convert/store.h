@@ -1,0 +1,77 @@
+// Converted weights. Each is made once and kept in a file, so that memory stays small and any mix
+// of precisions can be spliced together.
+#pragma once
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <ostream>
+#include <string>
+
+#include "convert/layers.h"
+#include "graph/write.h"
+
+namespace driftline {
+
+// One layer's weight as an operator takes it.
+struct Encoded {
+  onnx::Constant codes;
+  onnx::Constant scales;
+  std::optional<onnx::Constant> zeros;
+  std::int64_t block = 0;
+};
+
+struct Encoding {
+  enum Kind : std::uint8_t {
+    blocks,        // codes [rows, blocks, bytes], as MatMulNBits takes them
+    flat_blocks,   // codes [groups, block], for a convolution
+    columns,       // int8 codes [columns, rows]
+    rows,          // int8 codes [rows, columns]
+    shifted_rows,  // the same as uint8, 128 higher
+  };
+  Kind kind = blocks;
+  int bits = 8;
+  std::int64_t block = 0;
+  bool biased = false;  // whether the scales leave room for an int32 bias
+
+  auto operator<=>(const Encoding&) const = default;
+};
+
+// Thread-safe.
+class WeightStore {
+ public:
+  // The folder must outlive the store's constants.
+  explicit WeightStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // Each throws Error, naming the layer, for weights that the format cannot hold. `hints` are the
+  // importance of each column for blocks, and the least scale of each row for a biased encoding.
+  const Encoded& encoded(const Layer& layer, Encoding encoding, std::span<const float> hints,
+                         int threads);
+  const onnx::Constant& narrowed(const Layer& layer, const onnx::Constant& weight, DType dtype);
+
+  // A narrow constant in fp32.
+  onnx::Constant widened(const onnx::Constant& narrow);
+
+  // Writes the model into the store's folder, pointing at the stored weights. Returns its path.
+  std::filesystem::path splice(const onnx::Model& model, const std::string& name);
+
+ private:
+  // The constant, with what `write` writes as its data.
+  onnx::Constant keep(onnx::Constant constant, const std::function<void(std::ostream&)>& write);
+  onnx::Constant keep(int type, Shape shape, std::span<const std::byte> bytes);
+  Encoded encode_blocks(const Layer& layer, Encoding encoding, std::span<const float> importance,
+                        int threads);
+  Encoded encode_channels(const Layer& layer, Encoding encoding,
+                          std::span<const float> least_scales, int threads);
+
+  std::filesystem::path folder_;
+  std::mutex mutex_;
+  int count_ = 0;
+  std::map<std::pair<const Layer*, Encoding>, Encoded> encoded_;
+  std::map<std::pair<const char*, DType>, onnx::Constant> narrowed_;
+  // By the address and size of a constant's data. Each entry keeps that address taken.
+  std::map<std::pair<const char*, std::size_t>, std::pair<std::string, std::shared_ptr<const void>>>
+      files_;
+};
+
+}  // namespace driftline

@@ -1,0 +1,218 @@
+#include "timing/race.h"
+
+#include <fmt/format.h>
+#include <sys/times.h>
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "graph/read.h"
+#include "support/parallel.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// A quicker request is repeated within each iteration, so that waking the process counts for
+// little.
+constexpr double kShortestSample = 0.02;
+constexpr double kMostRepeats = 10000;
+
+class OnnxRunner : public Runner {
+ public:
+  OnnxRunner(Arena& arena, const OrtSettings& settings, std::filesystem::path file,
+             Workload workload)
+      : engine_(arena, settings), file_(std::move(file)), workload_(std::move(workload)) {
+    bytes = size_on_disk(onnx::read_model(file_));
+    decode_steps = static_cast<int>(workload_.steps.size()) - 1;
+    items = items_in(workload_.steps[0], decode_steps);
+  }
+
+  std::optional<double> load() override {
+    engine_.close();
+    return naming_file([&] { return engine_.open_for_timing(file_); });
+  }
+
+  StepTimes run(int repeats) override {
+    return naming_file([&] { return engine_.time(workload_, repeats); });
+  }
+
+  std::int64_t peak_memory() override { return engine_.peak_memory(); }
+
+ private:
+  template <typename Call>
+  std::invoke_result_t<Call> naming_file(const Call& call) {
+    try {
+      return call();
+    } catch (const WorkerLost& lost) {
+      throw Error(std::string("ONNX Runtime ") + lost.what())
+          .at(file_)
+          .help("`driftline check` finds the node");
+    } catch (Error& error) {
+      if (!error.where().empty()) throw;
+      throw std::move(error).at(file_).help("this is the engine's own message");
+    }
+  }
+
+  Ort engine_;
+  std::filesystem::path file_;
+  Workload workload_;
+};
+
+class TorchRunner : public Runner {
+ public:
+  TorchRunner(Reference& reference, double setup, const TensorMap& feeds, int tokens)
+      : reference_(reference), setup_(setup), tokens_(tokens) {
+    bytes = reference.call({{"call", "fingerprint"}}).at("bytes");
+    TorchRunner::run(1);
+    items = items_in(feeds, decode_steps);
+  }
+
+  std::optional<double> load() override { return std::exchange(setup_, std::nullopt); }
+
+  StepTimes run(int repeats) override {
+    const Json reply =
+        reference_.call({{"call", "time"}, {"tokens", tokens_}, {"repeats", repeats}});
+    decode_steps = reply.at("steps");
+    memory_ = reply.at("memory");
+    return {reply.at("first"), reply.at("rest")};
+  }
+
+  std::int64_t peak_memory() override { return memory_; }
+
+ private:
+  Reference& reference_;
+  std::optional<double> setup_;
+  int tokens_;
+  std::int64_t memory_ = 0;
+};
+
+// Every other round goes backwards, so that no model always follows the same one.
+void in_turn(std::size_t runners, int rounds, std::string_view step,
+             const std::function<void(std::size_t)>& take) {
+  for (int round = 0; round < rounds; ++round) {
+    show_progress(step, static_cast<double>(round) / rounds);
+    for (std::size_t i = 0; i < runners; ++i) take(round % 2 == 0 ? i : runners - 1 - i);
+  }
+}
+
+}  // namespace
+
+std::string_view metric_name(Metric metric) {
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"size", "memory", "device-memory", "setup", "latency",
+                                       "throughput", "prefill", "per-token"});
+  return kNames[static_cast<std::size_t>(metric)];
+}
+
+std::string metric_text(Metric metric, double value) {
+  if (metric <= Metric::device_memory) return byte_size(std::llround(value));
+  if (metric != Metric::throughput) return duration(value);
+  return value < 999.5 ? fmt::format("{:.3g}/s", value) : fmt::format("{:.0f}/s", value);
+}
+
+Comparison compare_metric(Metric metric, std::span<const double> base,
+                          std::span<const double> other) {
+  if (metric == Metric::size) return compare_samples(base, other, 0);
+  if (metric <= Metric::device_memory) return compare_samples(base, other, 0.03);
+  // The range of a few samples says less about their noise.
+  const std::size_t count = std::min(base.size(), other.size());
+  if (count < 3) return compare_samples(base, other, 1);
+  return compare_samples(base, other, count < 6 ? 0.15 : 0.03);
+}
+
+std::int64_t size_on_disk(const onnx::Model& model) {
+  std::int64_t bytes = 0;
+  for (const auto& file : model.files) bytes += std::ssize(file->bytes());
+  return bytes;
+}
+
+std::unique_ptr<Runner> onnx_runner(Arena& arena, const OrtSettings& settings,
+                                    const std::filesystem::path& file, Workload workload) {
+  return std::make_unique<OnnxRunner>(arena, settings, file, std::move(workload));
+}
+
+std::unique_ptr<Runner> torch_runner(Reference& reference, double setup, const TensorMap& feeds,
+                                     int tokens) {
+  return std::make_unique<TorchRunner>(reference, setup, feeds, tokens);
+}
+
+std::vector<Samples> race(std::span<const std::unique_ptr<Runner>> runners,
+                          const Schedule& schedule) {
+  std::vector<Samples> results(runners.size());
+  in_turn(runners.size(), schedule.loads, "loading", [&](std::size_t i) {
+    if (const auto seconds = runners[i]->load()) results[i][Metric::setup].push_back(*seconds);
+  });
+  double quickest = kShortestSample;
+  in_turn(runners.size(), schedule.warmup, "warming up", [&](std::size_t i) {
+    const StepTimes times = runners[i]->run(1);
+    quickest = std::min(quickest, times.first + times.rest);
+  });
+  const auto repeats = static_cast<int>(
+      std::min(std::ceil(kShortestSample / std::max(quickest, 1e-9)), kMostRepeats));
+  in_turn(runners.size(), schedule.iterations, "timing", [&](std::size_t i) {
+    Runner& runner = *runners[i];
+    const auto [first, rest] = runner.run(repeats);
+    results[i][Metric::latency].push_back(first + rest);
+    results[i][Metric::throughput].push_back(static_cast<double>(runner.items.count) /
+                                             (first + rest));
+    if (runner.decode_steps == 0) return;
+    results[i][Metric::prefill].push_back(first);
+    results[i][Metric::token].push_back(rest / runner.decode_steps);
+  });
+  for (std::size_t i = 0; i < runners.size(); ++i) {
+    results[i][Metric::size] = {static_cast<double>(runners[i]->bytes)};
+    results[i][Metric::memory] = {static_cast<double>(runners[i]->peak_memory())};
+  }
+  return results;
+}
+
+std::string hardware_description() {
+  std::string processor;
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; processor.empty() && std::getline(info, line);) {
+    const std::size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos)
+      processor = line.substr(colon + 2) + ", ";
+  }
+  utsname system{};
+  uname(&system);
+  return fmt::format("{}{}, {} {}", processor, counted(thread_count(0), "core"), &system.sysname[0],
+                     &system.machine[0]);
+}
+
+BusyWatch::BusyWatch() : start_(now()) {}
+
+// A worker's time counts as ours once it has ended.
+BusyWatch::Ticks BusyWatch::now() {
+  std::ifstream stat("/proc/stat");
+  std::string label;
+  std::array<double, 8> ticks{};  // user, nice, system, idle, waiting, two for interrupts, stolen
+  stat >> label;
+  Ticks total;
+  for (double& count : ticks) total.all += stat >> count ? count : 0;
+  tms own{};
+  times(&own);
+  total.others =
+      total.all - ticks[3] - ticks[4] -
+      static_cast<double>(own.tms_utime + own.tms_stime + own.tms_cutime + own.tms_cstime);
+  return total;
+}
+
+std::string BusyWatch::warning(int threads) const {
+  constexpr double kFewestTicks = 50;
+  const Ticks end = now();
+  const double cores = std::thread::hardware_concurrency();
+  if (end.all - start_.all < kFewestTicks * cores) return "";
+  const double taken = cores * (end.others - start_.others) / (end.all - start_.all);
+  if (taken < 0.1 || taken + threads < cores + 0.1) return "";
+  return fmt::format("other programs kept {:.1f} cores busy", taken);
+}
+
+}  // namespace driftline

@@ -1,0 +1,78 @@
+// stock_sentences of sample_set.h.
+#include <array>
+
+#include "tune/sample_set.h"
+
+namespace driftline {
+
+std::span<const std::string_view> stock_sentences() {
+  static constexpr auto kSentences = std::to_array<std::string_view>({
+      "The night train to the coast was cancelled, so we slept in the station and left at dawn.",
+      "Salt lowers the freezing point of water, which is why it is spread on icy roads.",
+      "Could you send me the invoice for March before Friday? Our accountant is closing the books.",
+      "In 1854 a doctor traced an outbreak of cholera to a single pump by drawing a map.",
+      "def mean(values): return sum(values) / len(values) if values else None",
+      "Her grandfather repaired clocks, and the whole house ticked slightly out of step.",
+      "The committee voted seven to two in favour of widening the old stone bridge.",
+      "If a shirt costs $24 after a discount of 20%, what was its price before the sale?",
+      "Whisk three eggs with a pinch of pepper, then pour them into a hot, buttered pan.",
+      "Octopuses have three hearts, and two of them stop beating while the animal rests.",
+      "The server returned error 503 for eleven minutes after the certificate expired.",
+      "\"I never said it would be easy,\" he muttered, dragging the boat up the sand.",
+      "Interest rates rose for the third time this year, and house sales slowed sharply.",
+      "A triangle's angles add up to 180 degrees on a plane, and to more on a sphere.",
+      "Take the second exit at the roundabout and follow the signs for the hospital.",
+      "The tenant shall give thirty days' written notice before leaving the property.",
+      "With two minutes left, the goalkeeper ran the length of the pitch and scored.",
+      "Why do leaves turn red in autumn in some forests, but only yellow in others?",
+      "SELECT name, COUNT(*) FROM orders WHERE year = 2021 GROUP BY name ORDER BY 2 DESC;",
+      "The violin was found in an attic, wrapped in a newspaper from the winter of 1911.",
+      "Patients who walked for half an hour a day recovered sooner than those who rested.",
+      "Expect heavy showers in the north by noon, with gusts of up to 70 km/h on the hills.",
+      "This blender is loud and the lid leaks, but it does crush ice in a few seconds.",
+      "Light from the nearest star beyond the Sun takes over four years to reach us.",
+      "Le marché ouvre à huit heures, et les meilleures fraises sont vendues avant midi.",
+      "Children learn the rules of grammar long before anyone explains them.",
+      "Remove the four screws, lift the cover, and unplug the grey cable from the board.",
+      "The novel follows three sisters who inherit a failing orchard and a great many debts.",
+      "Bees tell each other where the flowers are by dancing on the wall of the hive.",
+      "Thanks for your patience! Your parcel left our warehouse today and should arrive on Monday.",
+      "A binary search halves the range at each step, so a million items need twenty probes.",
+      "The empire collapsed less from invasion than from unpaid soldiers and bad harvests.",
+      "What is the difference between a virus and a bacterium, in simple terms?",
+      "Fog filled the valley, and only the church tower showed above it like a mast.",
+      "Revenue grew 12% to 4.3 million, although margins narrowed in the last quarter.",
+      "He apologised twice, bought flowers, and still forgot the date the following year.",
+      "Glaciers carve valleys with wide, flat floors, whereas rivers cut narrow ones.",
+      "for (int i = 0; i < count; ++i) { total += prices[i] * amounts[i]; }",
+      "Passengers for flight 218 are asked to go to gate 14, where boarding has begun.",
+      "Most of the cost of a solar farm is paid before it makes any electricity at all.",
+      "The judge ruled that the letter could not be used as evidence, since it was unsigned.",
+      "Plant the bulbs in October, about twice as deep as they are tall, and water them once.",
+      "Der Zug nach Hamburg hat heute leider zwanzig Minuten Verspätung.",
+      "Nobody in the village remembered who had planted the oak, or why it was fenced.",
+      "To convert Celsius to Fahrenheit, multiply by nine, divide by five and add 32.",
+      "Our cat ignores every toy we buy and plays for hours with the box that it came in.",
+      "The painter mixed sand into her colours to give the cliffs a rough surface.",
+      "Write a short poem about a lighthouse keeper who is afraid of the dark.",
+      "Inflation erodes savings slowly, which makes it easy to overlook until it is too late.",
+      "The update fixes a crash on start-up and makes searching large folders faster.",
+      "A good argument states its assumptions, so that a reader knows where to disagree.",
+      "They reached the summit at 9:15, took one photograph, and hurried down before the storm.",
+      "Iron rusts when oxygen and water reach it; a coat of zinc keeps both away.",
+      "We are looking for a part-time librarian with experience of cataloguing rare maps.",
+      "La biblioteca cierra los domingos, pero se pueden devolver libros en el buzón.",
+      "The drummer counted four, the lights went out, and the crowd sang the first verse alone.",
+      "Sleep helps the brain to sort the day's memories and to discard the useless ones.",
+      "Is it cheaper to heat a flat all day at a low setting, or only in the evening?",
+      "Paper was made in China for centuries before the method spread along trade routes.",
+      "Warning: do not use this ladder on wet ground or within three metres of power lines.",
+      "The probability of rolling two sixes is one in thirty-six, whatever came before.",
+      "After the flood, volunteers carried books upstairs and dried them page by page.",
+      "My sister thinks that the film was too long, but I could have watched another hour.",
+      "Ships once carried stones as ballast, and with them seeds from the other side of the world.",
+  });
+  return kSentences;
+}
+
+}  // namespace driftline

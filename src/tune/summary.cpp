@@ -1,0 +1,289 @@
+#include "tune/summary.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "report/table.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// The objective of an attempt, where it is on record. Sizes need no timing, so failures have one.
+std::optional<double> objective_of(const TuneResult& result, const Attempt& attempt) {
+  if (attempt.set != kSearchSet || attempt.same_as >= 0) return std::nullopt;
+  if (result.objective == Metric::size)
+    return attempt.bytes > 0 ? std::optional<double>(attempt.bytes) : std::nullopt;
+  if (attempt.cost) return attempt.cost->value.median;
+  std::vector<double> baselines;
+  for (const Attempt& other : result.attempts) {
+    if (attempt.number == 0 && other.cost) baselines.push_back(other.cost->baseline);
+  }
+  return baselines.empty() ? std::nullopt : std::optional(median_interval(baselines).median);
+}
+
+// As a share of the baseline's, lower being better.
+double relative_cost(const TuneResult& result, const Attempt& attempt) {
+  if (result.objective == Metric::size)
+    return static_cast<double>(attempt.bytes) / static_cast<double>(result.attempts[0].bytes);
+  const double ratio = attempt.cost ? attempt.cost->comparison.ratio.median : 1;
+  return result.objective == Metric::throughput ? 1 / ratio : ratio;
+}
+
+bool shows_kl(const TuneResult& result) {
+  return !result.gate.max_error && !result.attempts.empty() && result.attempts[0].quality.kl;
+}
+
+std::optional<double> error_of(const TuneResult& result, const Attempt& attempt) {
+  const auto& figure = shows_kl(result) ? attempt.quality.kl : attempt.quality.error;
+  return figure && std::isfinite(figure->value) ? std::optional(figure->value) : std::nullopt;
+}
+
+std::string status_of(const TuneResult& result, const Attempt& attempt) {
+  if (attempt.same_as >= 0) return fmt::format("same as {}", attempt.same_as);
+  if (!attempt.passed()) return "fail";
+  if (attempt.set == kProbeSet) return "probe";
+  if (attempt.number == result.winner) return "wins";
+  const bool narrowly = attempt.set == kSearchSet && attempt.number > 0 &&
+                        load_of(attempt.quality, result.gate, true) > 1;
+  return narrowly ? "no margin" : "pass";
+}
+
+std::string objective_text(const TuneResult& result, const Attempt& attempt) {
+  const auto value = objective_of(result, attempt);
+  if (!value)
+    return attempt.set == kSearchSet && attempt.passed() && result.objective != Metric::size
+               ? "not timed"
+               : "";
+  std::string text = metric_text(result.objective, *value);
+  if (!attempt.cost || result.objective == Metric::size) return text;
+  const auto& [ratio, outcome] = attempt.cost->comparison;
+  return text + (outcome == Outcome::tie ? ", tie"
+                                         : fmt::format(", {:.2f}x [{:.2f}, {:.2f}]", ratio.median,
+                                                       ratio.low, ratio.high));
+}
+
+std::string remarks_of(const TuneResult& result, const Attempt& attempt) {
+  std::vector<std::string> remarks;
+  // A missed limit shows in the figures.
+  if (!attempt.failure.empty() && load_of(attempt.quality, result.gate, false) <= 1)
+    remarks.push_back(attempt.failure);
+  if (!attempt.mismatch.empty())
+    remarks.push_back((attempt.blamed.empty() ? "" : "first mismatch: ") + attempt.mismatch);
+  remarks.insert(remarks.end(), attempt.confounders.begin(), attempt.confounders.end());
+  if (attempt.cost && !attempt.cost->confounder.empty())
+    remarks.push_back(attempt.cost->confounder);
+  return fmt::format("{}", fmt::join(remarks, "; "));
+}
+
+Table attempts_table(const TuneResult& result, bool all) {
+  Table table{{"#", "from", "change", "effective", "error", "KL", "top-1", "result",
+               std::string(metric_name(result.objective)), "remarks"}};
+  const auto figure = [](const std::optional<Estimate>& estimate) {
+    return estimate ? scientific(estimate->value) : "";
+  };
+  int first_probe = -1;
+  for (const Attempt& attempt : result.attempts) {
+    const std::string parent = attempt.parent < 0 ? "" : std::to_string(attempt.parent);
+    if (!all && attempt.set == kProbeSet) {
+      if (first_probe < 0) table.rows.emplace_back();
+      first_probe = first_probe < 0 ? attempt.number : first_probe;
+      table.rows.back() = {fmt::format("{}-{}", first_probe, attempt.number), parent,
+                           counted(attempt.number - first_probe + 1, "probe")};
+      continue;
+    }
+    first_probe = -1;
+    const Quality& quality = attempt.quality;
+    table.rows.push_back({std::to_string(attempt.number), parent, attempt.change, attempt.effective,
+                          figure(quality.error), figure(quality.kl),
+                          quality.misses ? fmt::format("{:.3f}", 1 - quality.misses->value) : "",
+                          status_of(result, attempt), objective_text(result, attempt),
+                          remarks_of(result, attempt)});
+  }
+  return table;
+}
+
+Table frontier_table(const TuneResult& result) {
+  constexpr double kBar = 30;
+  Table table{{"frontier", shows_kl(result) ? "KL" : "error", "result",
+               std::string(metric_name(result.objective)), ""}};
+  const std::vector<const Attempt*> points = frontier(result);
+  for (const Attempt* attempt : points) {
+    const double share = relative_cost(result, *attempt) / relative_cost(result, *points[0]);
+    table.rows.push_back({std::to_string(attempt->number), scientific(*error_of(result, *attempt)),
+                          status_of(result, *attempt),
+                          metric_text(result.objective, *objective_of(result, *attempt)),
+                          std::string(std::lround(kBar * share), '=')});
+  }
+  return table;
+}
+
+Table facts_table(const Facts& facts, const char* left, const char* right) {
+  Table table{{left, right}};
+  for (const auto& [name, value] : facts) table.rows.push_back({name, value});
+  return table;
+}
+
+// Cost against the logarithm of the error, with the frontier as a line.
+std::string frontier_picture(const TuneResult& result) {
+  std::vector<const Attempt*> points;
+  for (const Attempt& attempt : result.attempts) {
+    if (objective_of(result, attempt) && error_of(result, attempt)) points.push_back(&attempt);
+  }
+  if (points.size() < 2) return "";
+  const auto error = [&](const Attempt* attempt) {
+    return std::log10(std::max(*error_of(result, *attempt), 1e-30));
+  };
+  const auto cost = [&](const Attempt* attempt) { return relative_cost(result, *attempt); };
+  const double top = error(std::ranges::max(points, {}, error));
+  const double widest = cost(std::ranges::max(points, {}, cost));
+  constexpr double kDecades = 4;
+  const auto x = [&](const Attempt* attempt) { return 70 + (500 * cost(attempt) / widest); };
+  const auto y = [&](const Attempt* attempt) {
+    return 20 + (240 * std::min(top - error(attempt), kDecades) / kDecades);
+  };
+  std::string picture = fmt::format(
+      "<svg viewBox='0 0 620 310' width='620' role='img' aria-label='cost against error' "
+      "font-size='12'>\n"
+      "<path d='M70 10V270H600' fill='none' stroke='gray'/><text x='4' y='24'>{}</text><text x='4' "
+      "y='144'>{}</text>"
+      "<text x='4' y='264'>{}</text><text x='66' y='286'>0</text><text x='556' "
+      "y='286'>{:.2f}</text>"
+      "<text x='230' y='300'>cost, as a share of the baseline's</text>\n<polyline fill='none' "
+      "stroke='gray' points='",
+      scientific(std::pow(10, top)), shows_kl(result) ? "KL" : "error",
+      "&#8804;" + scientific(std::pow(10, top - kDecades)), widest);
+  for (const Attempt* attempt : frontier(result))
+    picture += fmt::format("{:.0f},{:.0f} ", x(attempt), y(attempt));
+  picture += "'/>\n";
+  for (const Attempt* attempt : points) {
+    picture += fmt::format(
+        "<circle cx='{0:.0f}' cy='{1:.0f}' r='{2}' stroke='black' fill='{3}'/><text x='{0:.0f}' "
+        "y='{1:.0f}' dx='7' dy='-4'>{4}</text>\n",
+        x(attempt), y(attempt), attempt->number == result.winner ? 6 : 3,
+        attempt->passed() ? "green" : "white", attempt->number);
+  }
+  return picture + "</svg>\n";
+}
+
+// A document, from ways to write a heading, a paragraph and a table.
+template <typename Heading, typename Paragraph>
+std::string document(const TuneResult& result, const Heading& heading, const Paragraph& paragraph,
+                     std::string (Table::*table)() const, const std::string& picture) {
+  const Report& report = result.report;
+  constexpr auto kVerdicts = std::to_array({"PASS", "FAIL", "INCONCLUSIVE"});
+  std::string text =
+      paragraph(kVerdicts[static_cast<std::size_t>(report.verdict)] + (": " + report.headline));
+  for (const Fault& fault : report.faults)
+    text += paragraph(listed(fault.modules) + ": " + fault.summary);
+  for (const std::string& warning : report.warnings) text += paragraph("Warning: " + warning);
+  for (const std::string& note : report.notes) text += paragraph("Note: " + note);
+  const auto add = [&](const char* title, const Table& rows) {
+    if (!rows.rows.empty()) text += heading(title) + (rows.*table)() + "\n";
+  };
+  add("Attempts", attempts_table(result, true));
+  add("Cost against error", frontier_table(result));
+  text += picture;
+  add("Not run", facts_table(result.not_run, "target", "reason"));
+  add("Baseline", facts_table(result.baseline, "item", "value"));
+  return text;
+}
+
+}  // namespace
+
+std::vector<const Attempt*> frontier(const TuneResult& result) {
+  std::vector<const Attempt*> points;
+  for (const Attempt& attempt : result.attempts) {
+    if (objective_of(result, attempt) && error_of(result, attempt)) points.push_back(&attempt);
+  }
+  std::ranges::sort(points, {}, [&](const Attempt* attempt) {
+    return std::tuple(*error_of(result, *attempt), relative_cost(result, *attempt),
+                      attempt->number);
+  });
+  std::vector<const Attempt*> front;
+  for (const Attempt* attempt : points) {
+    if (front.empty() || relative_cost(result, *attempt) < relative_cost(result, *front.back()))
+      front.push_back(attempt);
+  }
+  return front;
+}
+
+std::string summary_terminal(const TuneResult& result, bool all) {
+  std::string text;
+  const auto add = [&](const Table& table) {
+    text += table.rows.empty() ? "" : "\n" + table.terminal();
+  };
+  if (all) add(facts_table(result.baseline, "baseline", ""));
+  add(attempts_table(result, all));
+  if (frontier(result).size() > 1) add(frontier_table(result));
+  add(facts_table(result.not_run, "not run", "because"));
+  return text;
+}
+
+std::string summary_markdown(const TuneResult& result) {
+  return "# driftline tune\n\n" +
+         document(
+             result, [](const std::string& title) { return "## " + title + "\n\n"; },
+             [](const std::string& text) { return markdown_text(text) + "\n\n"; }, &Table::markdown,
+             "");
+}
+
+std::string summary_html(const TuneResult& result) {
+  return "<!doctype html>\n<html lang='en'><meta charset='utf-8'><title>driftline tune</title>\n"
+         "<style>body{font:14px system-ui,sans-serif;margin:2em}table{border-collapse:collapse}"
+         "td,th{border-bottom:1px solid #ddd;padding:.2em "
+         ".7em;text-align:left}</style>\n<h1>driftline tune</h1>\n" +
+         document(
+             result, [](const std::string& title) { return "<h2>" + title + "</h2>\n"; },
+             [](const std::string& text) { return "<p>" + html_text(text) + "</p>\n"; },
+             &Table::html, frontier_picture(result)) +
+         "</html>\n";
+}
+
+// Plain numbers, in bytes, seconds or items a second.
+std::string summary_csv(const TuneResult& result) {
+  Table table{{"attempt", "parent", "change", "effective", "bytes", "error", "kl", "top1", "result",
+               std::string(metric_name(result.objective)), "frontier", "remarks"}};
+  const auto number = [](std::optional<double> value) {
+    return value ? fmt::format("{:.10g}", *value) : "";
+  };
+  const auto figure = [&](const std::optional<Estimate>& estimate) {
+    return estimate ? number(estimate->value) : "";
+  };
+  const std::vector<const Attempt*> front = frontier(result);
+  for (const Attempt& attempt : result.attempts) {
+    const Quality& quality = attempt.quality;
+    table.rows.push_back(
+        {std::to_string(attempt.number), attempt.parent < 0 ? "" : std::to_string(attempt.parent),
+         attempt.change, attempt.effective, std::to_string(attempt.bytes), figure(quality.error),
+         figure(quality.kl), quality.misses ? number(1 - quality.misses->value) : "",
+         status_of(result, attempt), number(objective_of(result, attempt)),
+         std::ranges::count(front, &attempt) > 0 ? "yes" : "no", remarks_of(result, attempt)});
+  }
+  for (const auto& [target, reason] : result.not_run)
+    table.rows.push_back({"", "", target, "", "", "", "", "", "not run", "", "", reason});
+  return table.csv();
+}
+
+void add_summary(const TuneResult& result, Json& json) {
+  json["objective"] = metric_name(result.objective);
+  json["winner"] = result.winner < 0 ? Json() : Json(result.winner);
+  json["qualified"] = result.qualified;
+  json["resumed"] = result.resumed;
+  json["baseline"] = facts_json(result.baseline);
+  json["not_run"] = facts_json(result.not_run);
+  json["frontier"] = Json::array();
+  json["attempts"] = Json::array();
+  for (const Attempt* attempt : frontier(result)) json["frontier"].push_back(attempt->number);
+  for (const Attempt& attempt : result.attempts) {
+    Json& entry = json["attempts"].emplace_back(attempt_json(attempt));
+    entry["result"] = status_of(result, attempt);
+    entry["cost"] = attempt.cost ? cost_json(*attempt.cost) : Json();
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,268 @@
+// The driver of `tune`: freeze the contract, vet the baseline, search, deliver.
+#include "tune/tune.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "check/setup.h"
+#include "support/cleanup.h"
+#include "support/process.h"
+#include "support/text.h"
+#include "tune/search.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The ledger's keys for what is frozen, and for what is only recorded.
+constexpr const char* kTerms = "terms";
+constexpr const char* kSetting = "setting";
+constexpr const char* kOrigin = "origin";
+constexpr const char* kLimits = "limits";
+
+std::string describe_contract(const Contract& contract) {
+  std::vector<std::string> terms;
+  const Gate& gate = contract.gate;
+  if (gate.max_kl) terms.push_back(fmt::format("KL at most {}", *gate.max_kl));
+  if (gate.max_error) terms.push_back(fmt::format("error at most {}", *gate.max_error));
+  if (gate.min_top1) terms.push_back(fmt::format("top-1 agreement at least {}", *gate.min_top1));
+  for (const std::vector<std::string>& test : contract.tests)
+    terms.push_back("test `" + join_words(test) + "`");
+  return listed(terms, terms.size());
+}
+
+// The inputs' content, and that of the tests' scripts, which could loosen a contract too.
+std::string hash_data(const InputSources& inputs, const Contract& contract) {
+  std::string hashes;
+  for (const std::string& prompt : inputs.request.prompts) hashes += hash_text(prompt);
+  for (const auto* paths : {&inputs.request.images, &inputs.request.sounds}) {
+    for (const std::string& path : *paths) hashes += hash_file(path);
+  }
+  for (const auto& [name, tensor] : inputs.tensors) {
+    const Tensor dense = contiguous(tensor);
+    hashes += name + describe(dense) +
+              hash_text({reinterpret_cast<const char*>(dense.data),
+                         static_cast<std::size_t>(dense.bytes())});
+  }
+  for (const std::vector<std::string>& test : contract.tests) {
+    for (const std::string& word : test) {
+      const bool script = &word == test.data() || word.ends_with(".py") || word.ends_with(".sh");
+      if (std::error_code ignored; script && fs::is_regular_file(word, ignored))
+        hashes += hash_file(word);
+    }
+  }
+  return hash_text(hashes);
+}
+
+Facts terms_of(const TuneRequest& request, const InputSources& inputs, const Builder& builder) {
+  const Schedule& schedule = request.schedule;
+  Facts terms{
+      {"contract", describe_contract(request.contract)},
+      {"reference",
+       request.reference.name +
+           (request.reference.revision.empty() ? "" : " at " + request.reference.revision)},
+      {"set of inputs or test script", "hash " + hash_data(inputs, request.contract)},
+      {"seed", std::to_string(request.inputs.seed)},
+      {"number of samples", std::to_string(request.contract.samples.value_or(kDefaultSamples))}};
+  terms.emplace_back("contract hash", hash_text(facts_json(terms).dump(
+                                          -1, ' ', false, Json::error_handler_t::replace)));
+  terms.insert(
+      terms.end(),
+      {{"objective", std::string(metric_name(request.objective))},
+       {"list of precisions",
+        request.precisions.empty() ? "all" : listed(request.precisions, request.precisions.size())},
+       {"timing", fmt::format("{}, {}, {}, {}", counted(schedule.warmup, "warm-up"),
+                              counted(schedule.iterations, "iteration"),
+                              counted(schedule.tokens, "decode step"),
+                              counted(request.engine.threads, "thread"))},
+       {"machine", hardware_description()},
+       {"driftline", DRIFTLINE_VERSION}});
+  std::ranges::move(builder.describe(), std::back_inserter(terms));
+  return terms;
+}
+
+// Of the repository that the command runs in.
+std::string repository_revision() {
+  try {
+    const Finished git = run_process(
+        std::vector<std::string>{"git", "rev-parse", "--verify", "--quiet", "HEAD"}, 10);
+    return git.failure.empty() ? git.last_line() : "none";
+  } catch (const Error&) {
+    return "none";
+  }
+}
+
+TuneResult result_in(const Ledger& ledger) {
+  TuneResult result{.report = {.command = "tune"}, .attempts = ledger.attempts()};
+  for (const char* key : {kTerms, kSetting, kOrigin})
+    std::ranges::move(ledger.facts(key), std::back_inserter(result.baseline));
+  for (const auto& [name, value] : result.baseline) {
+    if (name == "objective") result.objective = objective_named(value);
+  }
+  for (const auto& [name, value] : ledger.facts(kLimits)) {
+    (name == "kl" ? result.gate.max_kl
+                  : (name == "error" ? result.gate.max_error : result.gate.min_top1)) =
+        std::strtod(value.c_str(), nullptr);
+  }
+  return result;
+}
+
+class Tune {
+ public:
+  explicit Tune(const TuneRequest& request)
+      : request_(request),
+        inputs_(read_inputs(request.inputs)),
+        ledger_(request.ledger, Ledger::Access::write),
+        work_(TemporaryPath::reused_folder(
+            request.output.parent_path() /
+            ("." + request.output.filename().string() + ".driftline-work"))),
+        builder_(request.recipe.empty() ? onnx_builder(request, inputs_, work_.path())
+                                        : recipe_builder(request, inputs_, work_.path(), clock_)) {}
+
+  TuneResult run() {
+    freeze_terms();
+    if (std::optional<Report> finding = check_baseline()) return with_report(std::move(*finding));
+    ledger_.freeze(kSetting, builder_->start());
+    Trials trials(request_, *builder_, ledger_, clock_);
+    const auto resumed = static_cast<int>(trials.all().size());
+    const Attempt& baseline = trials.attempt({builder_->baseline_precision()}, nullptr, "baseline");
+    if (!baseline.passed()) {
+      return with_report(
+          {.verdict = Verdict::fail,
+           .headline = "the baseline itself misses the contract, so nothing was tried: " +
+                       baseline.failure});
+    }
+    ledger_.begin_writing();
+    const SearchOutcome outcome = search(request_, *builder_, trials, baseline);
+    const Attempt& winner = *outcome.winner;
+    const bool fails = outcome.qualification != nullptr && !outcome.qualification->passed();
+    const std::vector<std::string> notes = latency_note(trials, winner);
+    TuneResult result =
+        with_report({.verdict = fails ? Verdict::fail : Verdict::pass, .notes = notes});
+    result.resumed = resumed;
+    result.not_run = outcome.not_run;
+    if (fails) {
+      result.report.headline = "the baseline itself misses the contract on unseen inputs: " +
+                               outcome.qualification->failure;
+      return result;
+    }
+    builder_->deliver(winner.plan);
+    result.winner = winner.number;
+    result.qualified = outcome.qualification != nullptr && !builder_->inputs_made_up();
+    explain(outcome, result);
+    builder_->conclude(result);
+    return result;
+  }
+
+ private:
+  void freeze_terms() {
+    ledger_.freeze(kTerms, terms_of(request_, inputs_, *builder_));
+    const Gate& gate = request_.contract.gate;
+    Facts limits;
+    for (const auto& [name, limit] :
+         {std::pair("kl", gate.max_kl), {"error", gate.max_error}, {"top1", gate.min_top1}}) {
+      if (limit) limits.emplace_back(name, fmt::format("{}", *limit));
+    }
+    ledger_.freeze(kLimits, limits);
+  }
+
+  // The report, unless the baseline passes.
+  std::optional<Report> check_baseline() {
+    std::optional<Report> finding;
+    ledger_.remember(kOrigin, [&] {
+      const std::optional<CheckRequest> request = builder_->baseline_check();
+      const std::optional<Report> report = request ? std::optional(check(*request)) : std::nullopt;
+      if (report && report->verdict != Verdict::pass) finding = report;
+      return facts_json(
+          {{"artefact", request_.model},
+           {"inputs", request_.inputs.file.empty() ? "no file" : request_.inputs.file},
+           {"repository", repository_revision()},
+           {"check", report ? report->headline : "not run"}});
+    });
+    if (finding)
+      finding->headline =
+          "the baseline does not pass `check`, so nothing was tried: " + finding->headline;
+    return finding;
+  }
+
+  [[nodiscard]] TuneResult with_report(Report report) const {
+    TuneResult result = result_in(ledger_);
+    result.report = std::move(report);
+    result.report.command = "tune";
+    return result;
+  }
+
+  static std::string against_baseline(const Cost& cost, Metric metric) {
+    const auto& [ratio, outcome] = cost.comparison;
+    return fmt::format(
+        "{}, {} the baseline's {}", metric_text(metric, cost.value.median),
+        outcome == Outcome::tie ? "a tie with" : fmt::format("{:.3g} times", ratio.median),
+        metric_text(metric, cost.baseline));
+  }
+
+  // What is smaller is often slower. A result does not depend on this, so a failure is only noted.
+  std::vector<std::string> latency_note(Trials& trials, const Attempt& winner) const {
+    if (winner.number == 0 || request_.objective == Metric::latency ||
+        !builder_->measures(Metric::latency) || !trials.has_time_for(0))
+      return {};
+    try {
+      return {"in a short trial, its latency is " +
+              against_baseline(trials.side_cost(winner, Metric::latency), Metric::latency)};
+    } catch (const Error& error) {
+      return {std::string("its latency could not be measured: ") + error.what()};
+    }
+  }
+
+  void explain(const SearchOutcome& outcome, TuneResult& result) const {
+    const Attempt& winner = *outcome.winner;
+    Report& report = result.report;
+    const std::string objective(metric_name(request_.objective));
+    report.headline =
+        winner.number == 0
+            ? "the original wins: nothing that was tried meets the contract with a better " +
+                  objective
+            : fmt::format("attempt {} wins: its {} is {}", winner.number, objective,
+                          against_baseline(*winner.cost, request_.objective));
+    if (!result.qualified) {
+      report.headline += " (unqualified)";
+      report.warnings.push_back(builder_->inputs_made_up()
+                                    ? "unqualified: the inputs were made up; give --inputs like "
+                                      "those that the model will see"
+                                    : "unqualified: there were no unseen inputs to confirm it on");
+    }
+    if (outcome.out_of_time)
+      report.warnings.emplace_back("the budget ran out; the same command goes on from here");
+    report.notes.insert(report.notes.begin(),
+                        "wrote " + request_.output.string() + ": " + winner.effective);
+  }
+
+  const TuneRequest& request_;
+  Clock clock_;
+  InputSources inputs_;
+  Ledger ledger_;
+  TemporaryPath work_;  // after the ledger, whose lock makes it ours
+  std::unique_ptr<Builder> builder_;
+};
+
+}  // namespace
+
+TuneResult tune(const TuneRequest& request) { return Tune(request).run(); }
+
+TuneResult read_ledger(const fs::path& path) {
+  return result_in(Ledger(path, Ledger::Access::read));
+}
+
+Metric objective_named(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Metric metric : {Metric::size, Metric::memory, Metric::device_memory, Metric::setup,
+                              Metric::latency, Metric::throughput}) {
+    if (names.emplace_back(metric_name(metric)) == lower_case(name)) return metric;
+  }
+  throw Error("unknown objective `" + std::string(name) + "`")
+      .help("the objectives are " + listed(names, names.size()));
+}
+
+}  // namespace driftline
