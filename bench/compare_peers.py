@@ -2,7 +2,7 @@
 
     python bench/compare_peers.py [--gb 5] [--peer-gb 1] [--driftline COMMAND]
 
-Each peer gets bf16-sized tensors in its own format, and driftline reads those same files. Whole
+Each peer gets 16-bit tensors in its own format, and driftline reads those same files. Whole
 commands are timed, on one core, with the files in the page cache. Times are user plus system
 seconds, which other work on the machine disturbs least. See sglang_tools.py for SGLang. Exits with
 1 if a target is missed.

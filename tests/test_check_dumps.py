@@ -46,9 +46,9 @@ def assert_passes(result):
 
 def only_fault(result, module, cause, step=0):
     assert result.exit_code == 1, result.text
-    [fault] = result.data["faults"]
-    assert (fault["modules"], fault["cause"], fault["step"]) == ([module], cause, step), result.text
-    return fault
+    found = [(fault["modules"], fault["cause"], fault["step"]) for fault in result.data["faults"]]
+    assert found == [([module], cause, step)], result.text
+    return result.data["faults"][0]
 
 
 def served(model, folder, prompts=PROMPTS[:1], late=True, **settings):
@@ -222,6 +222,14 @@ def test_lost_scale_is_found(model, tmp_path, name, which, cause, scale):
     )
     assert only_fault(result, module, cause)["proven"]
     assert scale in result.text
+
+
+def test_lost_scale_in_caches_is_blamed_on_its_branch(model, tmp_path, golden):
+    lost = {"model.layers.1.mlp.down_proj": True}
+    linear = quantize(model, "fp8", tmp_path / "weights", prompt(40, seed=5), lost)
+    dump = cached(model, tmp_path, golden[1], linear=linear)
+    result = check(model, dump, golden[0], weights=tmp_path / "weights")
+    assert "too large" in only_fault(result, "model.layers.1.mlp", "scale")["summary"]
 
 
 @pytest.mark.parametrize("scale", ["weight_scale", "input_scale"])

@@ -42,9 +42,28 @@ void Assessment::add(const Run& run, const std::vector<Observation>& observation
                      const ReferenceGraph& graph, bool ordered) {
   const bool first = !stream_.graph;
   if (first && !walked.disagreements.empty()) stream_.graph = graph;
+  // One fault shows in each sequence, though not always equally clearly.
+  const bool clean = walked.disagreements.empty();
+  std::erase_if(walked.disagreements, [&](const Disagreement& found) {
+    const Fault& fault = found.finding.fault;
+    return std::ranges::any_of(stream_.disagreements, [&](const Disagreement& earlier) {
+      const Fault& known = earlier.finding.fault;
+      const std::string common = common_module(known.modules[0], fault.modules[0]);
+      const bool vaguer = !fault.proven && common == fault.modules[0];
+      return earlier.doubt.empty() &&
+             (vaguer || (known.modules == fault.modules && known.cause == fault.cause));
+    });
+  });
   for (Disagreement& found : walked.disagreements) {
     // Values are numbered anew in each run, so a later one can add only its module.
     if (!first) found.finding.table = -1;
+    const Fault& fault = found.finding.fault;
+    std::erase_if(stream_.disagreements, [&](const Disagreement& earlier) {
+      const Fault& known = earlier.finding.fault;
+      return fault.proven && !known.proven && earlier.run < stream_.runs && earlier.run >= 0 &&
+             common_module(known.modules[0], fault.modules[0]) == known.modules[0];
+    });
+    found.run = stream_.runs;
     stream_.disagreements.push_back(std::move(found));
   }
   stream_.right_weights.merge(walked.right_weights);
@@ -81,7 +100,7 @@ void Assessment::add(const Run& run, const std::vector<Observation>& observation
         !told)
       doubts_.push_back("output " + observation.name() + " matches nothing in the reference");
   }
-  if (!loose.empty() && !ends && walked.disagreements.empty())
+  if (!loose.empty() && !ends && clean)
     doubts_.push_back(fmt::format(
         "{} is not the reference's value, and nothing after it agrees; a fault may start there",
         loose));

@@ -24,6 +24,7 @@ constexpr auto kOwnCauses = std::to_array<OwnCause>({{"layout", suspect_draft_in
                                                      {"shard", suspect_reduction},
                                                      {"shard", suspect_sharded_norm},
                                                      {"quantization", suspect_lost_scale},
+                                                     {"scale", suspect_lost_factor},
                                                      {"position", suspect_decode_position}});
 
 constexpr double kProofShare = 0.6;  // of the margin, which a hypothesis must get within
@@ -282,7 +283,17 @@ struct Explainer::Tools {
          std::views::reverse(pieces) |
              std::views::take(pieces.size() > kMostPieces ? 2 : kMostPieces)) {
       divergence.operations = piece;
-      const Finding finding = diagnoser.diagnose(divergence);
+      Finding finding = diagnoser.diagnose(divergence);
+      // Before a norm, a branch that is too large looks like a residual that is too small.
+      const auto is_sum = [&](int index) {
+        return piece_of(graph.operations[index].module).empty();
+      };
+      if (finding.fault.cause == "scale" && piece_of(finding.fault.modules[0]).empty() &&
+          !std::ranges::all_of(piece, is_sum)) {
+        std::erase_if(divergence.operations, is_sum);
+        const Finding branch = diagnoser.diagnose(divergence);
+        if (branch.fault.proven) finding = branch;
+      }
       if (finding.fault.proven) return finding;
       if (!best || (best->fault.cause == "unknown" && finding.fault.cause != "unknown"))
         best = finding;
@@ -299,26 +310,6 @@ struct Explainer::Tools {
                     graph.operations[*std::ranges::find_if(all, starts)].module,
                     graph.operations[all.back()].module);
     return *best;
-  }
-
-  // A factor that undoes one of the checkpoint's scales is that scale, lost or applied twice.
-  void name_scale(const Scene& scene, Finding& finding) const {
-    Fault& fault = finding.fault;
-    const std::string weight = twins.weight_name(graph.operations[finding.operation]);
-    if (scene.checkpoint == nullptr || fault.cause != "scale" || fault.parameters.empty() ||
-        weight.empty())
-      return;
-    for (const auto& [name, scale] : scene.checkpoint->scales(weight)) {
-      const double applied =
-          name.find("global") == std::string::npos ? scale.at(0) : 1 / scale.at(0);
-      for (const int power : {-1, 1}) {
-        if (scale.size() > 1 ||
-            std::abs((fault.parameters[0].values[0] / std::pow(applied, power)) - 1) > 0.05)
-          continue;
-        fault.explanation = fmt::format("the checkpoint's {} is {:.4g}, so it is {}", name,
-                                        scale.at(0), power < 0 ? "not applied" : "applied twice");
-      }
-    }
   }
 };
 
@@ -355,7 +346,6 @@ Finding Explainer::explain(Scene scene) {
   const std::optional<Finding> own = tools.try_own_causes(scene, divergence);
   Finding finding = own ? *own : tools.try_pieces(divergence);
   for (const ValueId value : held) tools.replay.drop(value);
-  tools.name_scale(scene, finding);
 
   Fault& fault = finding.fault;
   const Source& source = *placement.observation->source;

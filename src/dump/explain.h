@@ -56,6 +56,7 @@ class Explainer {
 void suspect_reduction(Inquiry& inquiry, const Scene& scene, const Propose& propose);
 void suspect_sharded_norm(Inquiry& inquiry, const Scene& scene, const Propose& propose);
 void suspect_lost_scale(Inquiry& inquiry, const Scene& scene, const Propose& propose);
+void suspect_lost_factor(Inquiry& inquiry, const Scene& scene, const Propose& propose);
 void suspect_decode_position(Inquiry& inquiry, const Scene& scene, const Propose& propose);
 void suspect_draft_input(Inquiry& inquiry, const Scene& scene, const Propose& propose);
 

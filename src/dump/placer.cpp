@@ -218,7 +218,8 @@ class Placer {
     for (std::size_t i = 0; i < options.size(); ++i) {
       const double distance =
           fit(observation, sampled.emplace_back(Sampled{options[i], tensors[i]}), false).distance;
-      if (distance < std::min(kSurely, named.distance / 4)) return options[i];
+      // Its other operands are not yet the dump's, so in a quantized run it may be well off.
+      if (distance < std::min(kUnrelated, named.distance / 3)) return options[i];
     }
     const State* witness = next_named(state.expected);
     if (witness == nullptr) return -1;

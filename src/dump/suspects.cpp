@@ -136,7 +136,6 @@ void suspect_sharded_norm(Inquiry& inquiry, const Scene& scene, const Propose& p
   }
 }
 
-// A lost scale that is one number is a plain factor, and the scale cause's to find.
 void suspect_lost_scale(Inquiry& inquiry, const Scene& scene, const Propose& propose) {
   for (const int index : scene.checkpoint != nullptr ? inquiry.operations() : std::vector<int>()) {
     const std::optional<ValueId> weight = inquiry.graph.weight_of(inquiry.operation(index));
@@ -155,6 +154,46 @@ void suspect_lost_scale(Inquiry& inquiry, const Scene& scene, const Propose& pro
         return;
     }
   }
+}
+
+// A scale that is one number, lost or applied twice, is a factor that needs no fit.
+void suspect_lost_factor(Inquiry& inquiry, const Scene& scene, const Propose& propose) {
+  const int product = product_behind(inquiry.graph, inquiry.target);
+  if (scene.checkpoint == nullptr || product < 0) return;
+  const ValueId weight = inquiry.graph.weight_of(inquiry.operation(product)).value();
+  const ValueId bias = inquiry.operation(product).value("bias").value_or(-1);
+  std::optional<Hypothesis> best;
+  double least = inquiry.found.judgement.error;
+  for (const auto& [name, scale] : scene.checkpoint->scales(inquiry.graph.values[weight].name)) {
+    const double applied = name.find("global") == std::string::npos ? scale.at(0) : 1 / scale.at(0);
+    for (const double factor :
+         scale.size() == 1 ? std::vector{1 / applied, applied} : std::vector<double>()) {
+      const ValueId scaled = bias < 0 ? inquiry.target : weight;
+      const Change change = inquiry.mapped(scaled, scaled, [&](double x) { return x * factor; });
+      const double error = inquiry.error_with(change);
+      if (!(error < least)) continue;
+      least = error;
+      best = {
+          .change = change,
+          .summary = fmt::format("the checkpoint's {} is {}", name,
+                                 factor == applied ? "applied twice" : "not applied"),
+          .explanation = fmt::format(
+              "it is {:.4g}, and the values are {:.4g} times the reference's", scale.at(0), factor),
+          .repair = "that factor",
+          .parameters = {{"factor", {factor}}},
+          .operation = product};
+    }
+  }
+  if (!best || propose(*best)) return;
+  // Where a few huge inputs set the quantizer's error, only the quantized input gives a match.
+  const ValueId input = inquiry.operation(product).inputs[0];
+  const Quantizer quantizer = scene.checkpoint->quantizer(inquiry.graph.values[weight].name);
+  if (!inquiry.graph.is_activation(input) || bias >= 0) return;
+  const Change quantized = Change().with(input, quantizer.apply(inquiry.value(input)));
+  std::vector<float> values = Floats(inquiry.value(inquiry.target, quantized)).copy();
+  for (float& value : values) value *= static_cast<float>(best->parameters[0].values[0]);
+  best->change = Inquiry::replacing(inquiry.target, inquiry.shape, std::move(values));
+  propose(*best);
 }
 
 void suspect_decode_position(Inquiry& inquiry, const Scene& scene, const Propose& propose) {

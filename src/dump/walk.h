@@ -23,6 +23,7 @@ struct Disagreement {
   Finding finding;
   std::string doubt;              // why it may be no fault; empty if it is one
   std::set<std::string> weights;  // those that the span applies, without their layers' numbers
+  std::int64_t run = -1;          // that showed it, once that is known
 };
 
 struct Walked {

@@ -180,6 +180,10 @@ bool is_torch(const ByteReader& file) {
   return bytes.substr(kNameAt, length).ends_with(kPickleName);
 }
 
-Trace read_torch(const ByteReader& file) { return Archive(file).read(); }
+Trace read_torch(const ByteReader& file) {
+  Trace trace = Archive(file).read();
+  done_reading(file.rest());  // the pages around its headers add up over many files
+  return trace;
+}
 
 }  // namespace driftline
