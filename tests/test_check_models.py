@@ -155,7 +155,7 @@ def test_a_port_with_an_empty_cache_has_its_keys_and_values_judged(bench, saved)
     result = package.check(saved[0], bench.save(port, {})[0])
     assert result.exit_code == 0, result
     assert [output["name"] for output in result.data["outputs"]] == names
-    assert "decoding with a cache" in result.data["coverage"]["unexercised"]
+    assert result.data["coverage"]["steps"] == 4
 
 
 def test_a_prompts_file_reads_the_same_however_it_was_saved(bench, saved):
