@@ -60,9 +60,10 @@ def test_quantization_does_not_hide_a_window_that_is_one_too_wide(check):
 
 
 def test_steps_that_were_asked_for_and_cannot_run_are_no_pass(check):
-    result = check("llama", Style(buffer=40), decode=6)
+    assert check("llama", Style(buffer=16), decode=10).exit_code == 0
+    result = check("llama", Style(buffer=16), decode=20)
     assert result.exit_code == 3, result
-    assert "decode steps from 4 on" in result.data["coverage"]["unmatched"][0]
+    assert "decode steps from 14 on" in result.data["coverage"]["unmatched"][0]
 
 
 def test_a_prefill_fault_is_reported_once_beside_a_decode_fault(bench, models):

@@ -48,7 +48,8 @@ class Check {
     if (report.preflight) identify_reference(reference_, request_.reference.layers == 0, report);
     merge_into(report, {.notes = reference_.notes()});
     if (parts_.size() > 1)
-      std::erase_if(report.notes, [](const std::string& note) { return note.ends_with("the rest was not run"); });
+      std::erase_if(report.notes,
+                    [](const std::string& note) { return note.ends_with("the rest was not run"); });
     if (request_.reference.layers > 0 && !reference_.stack().empty())
       report.coverage.unexercised.push_back(fmt::format(
           "the layers of {} after the first {}", reference_.stack(), request_.reference.layers));
@@ -99,7 +100,9 @@ class Check {
   PreparedInputs prepare(const Subject& subject, std::size_t turn) {
     InputSources sources = sources_;
     if (turns(subject) > 1) sources.request.prompts = {sources_.request.prompts[turn]};
-    return reference_.prepare(sources, &subject.inputs(false), subject.convention());
+    Convention convention = subject.convention();
+    convention.steps = request_.decode.value_or(convention.linked.empty() ? 0 : kUsualSteps);
+    return reference_.prepare(sources, &subject.inputs(false), convention);
   }
 
   // Runs the prefill on both sides. Returns false if the two are not the same model.

@@ -27,7 +27,8 @@ struct Convention {
   std::vector<std::string> linked;  // inputs that an output could be fed back to
   bool counts = false;              // see onnx::MaskUse
   bool compacts = false;
-  int room = 0;  // if it writes its cache in place: for this many tokens past the prompt
+  int room = 0;   // if it writes its cache in place: for this many tokens past the prompt
+  int steps = 0;  // that will follow, and that a made-up prompt should leave room for
 };
 
 struct PreparedInputs {
