@@ -18,6 +18,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -414,10 +415,10 @@ int main(int count, char** arguments) {
     std::_Exit(0);
   }).detach();
   Server server(arguments);
+  std::array<char, 16> digits{};
   std::vector<int> numbers;
-  for (int number = 0; std::fscanf(requests, " %*[[,]%d", &number) ==
-                       1;) {  // NOLINT(*-unchecked-string-to-number-conversion)
-    numbers.push_back(number);
+  while (std::fscanf(requests, " %*[[,]%15[-0-9]", digits.data()) == 1) {
+    numbers.push_back(std::stoi(digits.data()));
     const int next = std::fgetc(requests);
     if (next != ']') {
       std::ungetc(next, requests);

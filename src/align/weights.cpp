@@ -75,6 +75,18 @@ Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> o
           relative};
 }
 
+// What the graph itself computes on is a part of a derived weight, not that weight.
+bool is_ingredient(const onnx::StoredWeight& stored, const Value& weight,
+                   const std::vector<WeightPair>& pairs) {
+  return weight.producer >= 0 && stored.computed_on &&
+         std::ranges::count(pairs, &stored, &WeightPair::stored) > 0;
+}
+
+// A matrix may have been rescaled, so its direction counts most. Vectors all point alike.
+double score_of(const Likeness& like, bool is_matrix) {
+  return is_matrix ? like.cosine - (0.01 * std::min(like.error, 1.0)) : 1 - like.error;
+}
+
 }  // namespace
 
 std::vector<Layout> weight_layouts(const Shape& stored, const Shape& reference, bool parts) {
@@ -130,10 +142,7 @@ void WeightMap::pair_up(ValueId value, Samples& samples) {
   std::map<bool, std::pair<double, WeightPair>> best;
   for (const bool parts : {false, true}) {
     for (const onnx::StoredWeight& stored : stored_) {
-      // What the graph itself computes on is a part of a derived weight, not that weight.
-      if (described.producer >= 0 && stored.computed_on &&
-          std::ranges::count(pairs_, &stored, &WeightPair::stored) > 0)
-        continue;
+      if (is_ingredient(stored, described, pairs_)) continue;
       for (const Layout& layout : weight_layouts(stored.shape, own.shape, parts)) {
         auto [theirs, fresh] = samples.try_emplace({&stored, layout, matrix});
         if (fresh)
@@ -141,8 +150,7 @@ void WeightMap::pair_up(ValueId value, Samples& samples) {
               sample([&](std::int64_t position) { return stored.at(layout.position(position)); });
         const Likeness like =
             likeness(lines, std::min<std::int64_t>(matrix[0], kLines), ours, theirs->second);
-        const double score =
-            is_matrix ? like.cosine - (0.01 * std::min(like.error, 1.0)) : 1 - like.error;
+        const double score = score_of(like, is_matrix);
         if (score > kAlike && score > best[stored.lookup].first)
           best[stored.lookup] = {score, {value, &stored, layout}};
       }

@@ -67,10 +67,11 @@ void restore_inputs(const Json& before, InputRequest& inputs) {
 }
 
 void restore(const Json& before, CheckRequest& request, Contract& contract) {
-  if (lasting_name(request.reference.name) != before.at("reference"))
+  if (lasting_name(request.reference.name) != before.at("reference").get<std::string>())
     throw refusal("that had another reference")
         .note("it was " + before.at("reference").get<std::string>());
-  if (!request.reference.revision.empty() && request.reference.revision != before.at("revision"))
+  if (!request.reference.revision.empty() &&
+      request.reference.revision != before.at("revision").get<std::string>())
     throw refusal("this is another revision");
   request.reference.revision = before.at("revision");
   restore_inputs(before.at("inputs"), request.inputs);
@@ -94,7 +95,7 @@ void restore(const Json& before, CheckRequest& request, Contract& contract) {
     const std::string earlier = before.at("dump").at(key);
     if ((request.dump.*setting).empty()) request.dump.*setting = earlier;
   }
-  if (request.dump.precision != before.at("dump").at("precision"))
+  if (request.dump.precision != before.at("dump").at("precision").get<std::string>())
     throw refusal("this declares another precision");
   request.sweep |= before.at("sweep").get<bool>();
 }

@@ -17,9 +17,10 @@ struct Repeated {
   Json request;  // as request_json
 };
 
-// Runs the few-layer gate if there is one, then the whole model, then the tests, and stops at the
-// first stage that does not pass. `request` and `contract` are what the user gave this time. Throws
-// Error if those change the reference, inputs or seed, or loosen anything.
-Repeated check_again(const std::filesystem::path& earlier, CheckRequest request, Contract contract);
+// Repeats the check whose report is at `path`: the few-layer gate if there is one, then the whole
+// model, then the tests, and stops at the first stage that does not pass. `request` and `contract`
+// are what the user gave this time. Throws Error if those change the reference, inputs or seed, or
+// loosen anything.
+Repeated check_again(const std::filesystem::path& path, CheckRequest request, Contract contract);
 
 }  // namespace driftline

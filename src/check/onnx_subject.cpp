@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 
+#include "check/layer_cut.h"
 #include "check/onnx_pass.h"
 #include "check/preflight.h"
 #include "check/setup.h"
 #include "diagnose/kernel.h"
 #include "graph/cache_ports.h"
-#include "graph/few_layers.h"
 #include "graph/inline.h"
 #include "graph/read.h"
 #include "graph/write.h"
@@ -29,48 +28,6 @@ OnnxRun read_graph(const std::filesystem::path& file) {
 
 bool takes(const onnx::Model& model, const std::string& input) {
   return std::ranges::count(model.graph.inputs, input, &onnx::Port::name) > 0;
-}
-
-// The elements of the weights that products read, up to the end of the reference's last layer.
-// A graph for the steps alone has none of those that make an encoder's keys and values.
-onnx::LayerCut measure_layers(const ReferenceGraph& graph, const std::string& stack, bool steps) {
-  std::set<ValueId> once;
-  for (const ReferenceOutput& output : graph.outputs) {
-    if (steps && output.state && output.state->fixed) once.insert(output.value);
-  }
-  for (const Operation& operation : std::views::reverse(graph.operations)) {
-    if (operation.is_movement() && once.contains(operation.outputs[0]))
-      once.insert(operation.inputs.begin(), operation.inputs.end());
-  }
-  const auto layer_of = [&](const Operation& operation) {
-    const std::string& module = operation.module;
-    return module.starts_with(stack + ".") ? module.substr(0, module.find('.', stack.size() + 1))
-                                           : "";
-  };
-  onnx::LayerCut cut;
-  std::vector<ValueId> roots(graph.values.size(), -1);
-  std::set<ValueId> counted;
-  std::int64_t total = 0;
-  std::string layer;
-  for (const Operation& operation : graph.operations) {
-    if (!layer_of(operation).empty() &&
-        layer_of(operation) != std::exchange(layer, layer_of(operation)))
-      cut.last_layer = 0;
-    for (const ValueId input : operation.inputs) {
-      const ValueId root = graph.values[input].kind == Value::Kind::weight ? input : roots[input];
-      if (root < 0 || graph.values[root].shape.size() < 2) continue;
-      if (operation.is_movement() || operation.is({"index"})) roots[operation.outputs[0]] = root;
-      if (!operation.is_product() || once.contains(operation.outputs[0]) ||
-          !counted.insert(root).second)
-        continue;
-      total += element_count(graph.values[root].shape);
-      cut.last_layer += layer_of(operation).empty() ? 0 : element_count(graph.values[root].shape);
-    }
-    if (layer_of(operation).empty() || operation.is_movement()) continue;
-    cut.kept = total;
-    cut.ends_in_sum = operation.is({"add"});
-  }
-  return cut;
 }
 
 // Two pieces of a cache, joined along `axis`.
@@ -290,7 +247,7 @@ class OnnxSubject final : public Subject {
       save_to = scratch_.path() / ("optimized-" + graph.file.filename().string());
     try {
       graph.real.passes = sessions_[index].open(graph.file, {.save_to = save_to});
-      if (!save_to.empty()) graph.real.optimized = save_to;
+      if (!save_to.empty()) graph.real.optimized = std::move(save_to);
     } catch (const WorkerLost&) {
       throw;
     } catch (Error& error) {

@@ -92,6 +92,7 @@ double Rotaries::base() const {
 double Rotaries::amplitude() const { return tables_[0].amplitude; }
 
 Change Rotaries::apply(const RotaryVariant& variant, int only) const {
+  const double direction = variant.backwards ? -1 : 1;
   Change change;
   for (int site = 0; site < std::ssize(sites_); ++site) {
     if (only >= 0 && site != only) continue;
@@ -100,8 +101,7 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
     const std::int64_t half = width / 2;
     std::vector<std::pair<double, double>> turned;
     for (std::size_t i = 0; i < table.angles.size(); ++i) {
-      const double angle = (variant.backwards ? -table.angles[i] : table.angles[i]) +
-                           variant.extra_angle(table.turns[i]);
+      const double angle = (direction * table.angles[i]) + variant.extra_angle(table.turns[i]);
       turned.emplace_back(std::cos(angle) * table.amplitude * variant.amplitude,
                           std::sin(angle) * table.amplitude * variant.amplitude);
     }

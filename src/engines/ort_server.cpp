@@ -46,7 +46,7 @@ std::int64_t peak_resident_bytes() {
 
 class Server {
  public:
-  explicit Server(std::byte* arena) : arena_(arena) {}
+  Server(std::byte* arena, std::size_t size) : arena_(arena), arena_size_(size) {}
 
   Json answer(const Json& request) {
     const std::string call = request.at("call");
@@ -290,6 +290,8 @@ class Server {
   }
 
   Json deliver(const Json& request) {
+    constexpr std::int64_t kLarge = 128'000'000;
+    std::int64_t total = 0;
     for (std::size_t i = 0; i < offered_.size(); ++i) {
       auto& [value, bytes] = offered_[i];
       void* data = nullptr;
@@ -297,7 +299,10 @@ class Server {
       if (bytes > 0)
         std::memcpy(arena_ + request.at("offsets").at(i).get<std::int64_t>(), data, bytes);
       value.reset();
+      total += bytes;
     }
+    // The pages stay in the shared file, but stop counting towards this process too.
+    if (total > kLarge) madvise(arena_, arena_size_, MADV_DONTNEED);
     offered_.clear();
     if (single_use_) close();
     return Json::object();
@@ -338,6 +343,7 @@ class Server {
   }
 
   std::byte* arena_;
+  std::size_t arena_size_;
   const OrtApi* api_ = nullptr;
   OrtEnv* environment_ = nullptr;
   OrtMemoryInfo* cpu_ = nullptr;
@@ -364,7 +370,7 @@ int serve_onnxruntime() {
     }
     std::_Exit(0);
   }).detach();
-  Server server(static_cast<std::byte*>(arena));
+  Server server(static_cast<std::byte*>(arena), status.st_size);
   for (Json request; line.receive(request, 0) == Line::Outcome::received;) {
     Json reply;
     try {
