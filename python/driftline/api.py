@@ -106,7 +106,8 @@ def _command(
     with tempfile.TemporaryDirectory(prefix="driftline-") as scratch:
         report, log = Path(scratch, "report.json"), Path(scratch, "report.txt")
         label = str(first) if named else type(first).__name__
-        command = [name, *flags, "--json", str(report), "--", label, *map(os.fspath, rest)]
+        command = [name, *flags, "--json", str(report), "--", label]
+        command += [os.fspath(path) for path in rest]
         code = _run(command, log, None if named else first, references)
         text = log.read_text(encoding="utf-8")
         data = json.loads(report.read_text(encoding="utf-8")) if report.exists() else {}

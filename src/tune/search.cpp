@@ -237,12 +237,13 @@ class Search {
     const double floor =
         groups.empty() || &parent == &baseline_ ? 0 : measure(parent.plan, "fewer inputs");
     for (ProbeGroup& group : groups) {
-      if (!trials_.has_time_for(kMostSteps / 2)) {
+      Plan plan = parent.plan;
+      for (const std::size_t layer : group.layers) plan.layers[pair.layers[layer].name] = narrow;
+      const bool recorded = std::ranges::count(trials_.all(), plan, &Attempt::plan) > 0;
+      if (!recorded && !trials_.has_time_for(kMostSteps / 2)) {
         outcome_.out_of_time = true;
         break;
       }
-      Plan plan = parent.plan;
-      for (const std::size_t layer : group.layers) plan.layers[pair.layers[layer].name] = narrow;
       const double measured = measure(plan, narrow + " in " + group.label);
       group.loss = measured < 0 ? -1 : std::max(measured - floor, 0.0);
     }
