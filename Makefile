@@ -57,7 +57,7 @@ corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
 
 # Where conda-forge has no such build, the tests that need one are skipped, and say so.
 build/llama.cpp: | $(VENV)/.build
-	-$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222 cpu*'
+	-$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222.* cpu*'
 
 # Needs Clang 16 or newer with its sanitizers' runtime: `make fuzz CXX=clang++ FUZZ_SECONDS=600`.
 fuzz: export DRIFTLINE_BINARY = $(CURDIR)/$(BUILD)/driftline

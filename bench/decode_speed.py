@@ -65,7 +65,9 @@ def time_steps(command: str, name: str, folder: Path) -> bool:
     print(f"generating on both sides: {steps_alone:.1f} s; with the prefill, {with_prefill:.1f} s")
     for steps, (seconds, peak) in runs.items():
         print(f"check --decode {steps:<3} {seconds:6.1f} s {peak / 1e9:6.2f} GB")
-    ratio = (runs[STEPS][0] - runs[0][0]) / steps_alone
+    # Loading varies by seconds, so the longer run is a second, steadier estimate.
+    added = max(runs[STEPS][0] - runs[0][0], (runs[4 * STEPS][0] - runs[0][0]) / 4)
+    ratio = added / steps_alone
     print(f"{STEPS} steps, over generating them: {ratio:.2f} (target: {MOST_TIME} or less)")
     return ratio <= MOST_TIME
 

@@ -47,7 +47,8 @@ def check(
 
     Raises Error where the command would exit with 2.
     """
-    return _command("check", reference, [candidate], {"inputs": inputs, **options})
+    loads = 2 if options.get("again") else 1  # a few layers, then the whole model
+    return _command("check", reference, [candidate], {"inputs": inputs, **options}, loads)
 
 
 def convert(
