@@ -133,13 +133,15 @@ Worker::Worker(Arena& arena, const std::vector<std::string>& command,
   int error = socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0 ? 0 : errno;
   if (error == 0) {
     for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
-    error = spawn(pid_, command, environment, ends[1]);
+    watch_worker([&] {
+      error = spawn(pid_, command, environment, ends[1]);
+      return error == 0 ? pid_ : 0;
+    });
     close(ends[1]);
     if (error != 0) close(ends[0]);
   }
   if (error != 0)
     throw Error("cannot start " + command[0]).note(std::generic_category().message(error));
-  watch_worker(pid_);
   line_ = Line(ends[0]);
   line_.send_descriptor(arena.descriptor());
 }

@@ -66,9 +66,9 @@ void clean_up_on_signals() {
   }).detach();
 }
 
-void watch_worker(pid_t pid) {
+void watch_worker(const std::function<pid_t()>& start) {
   const std::scoped_lock lock(registry().mutex);
-  registry().workers.insert(pid);
+  if (const pid_t pid = start(); pid > 0) registry().workers.insert(pid);
 }
 
 void forget_worker(pid_t pid) {

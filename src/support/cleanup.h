@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <functional>
 
 namespace driftline {
 
@@ -10,8 +11,9 @@ namespace driftline {
 // before the process dies of the signal. Call it once, before any thread starts.
 void clean_up_on_signals();
 
-// Workers lead their own process group, which is killed whole.
-void watch_worker(pid_t pid);
+// Workers lead their own process group, which is killed whole. `start` gives a new one's pid, or 0,
+// and no signal is acted on until that is known.
+void watch_worker(const std::function<pid_t()>& start);
 void forget_worker(pid_t pid);
 
 // Owns a file or folder, and removes it unless it was moved into place.

@@ -131,7 +131,10 @@ Finished run_process(std::span<const std::string> words, double seconds) {
   pid_t pid = 0;
   int error = pipe2(ends.data(), O_CLOEXEC) == 0 ? 0 : errno;
   if (error == 0) {
-    error = start(pid, words, ends[1]);
+    watch_worker([&] {
+      error = start(pid, words, ends[1]);
+      return error == 0 ? pid : 0;
+    });
     close(ends[1]);
     if (error != 0) close(ends[0]);
   }
@@ -140,7 +143,6 @@ Finished run_process(std::span<const std::string> words, double seconds) {
         .note(std::generic_category().message(error))
         .help("check that it is installed, executable and on PATH");
   }
-  watch_worker(pid);
   Finished finished;
   const auto started = std::chrono::steady_clock::now();
   while (!has_ended(pid) && !finished.timed_out) {

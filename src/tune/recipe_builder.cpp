@@ -129,8 +129,18 @@ class RecipeBuilder : public Builder {
   void judge(Attempt& attempt) override {
     const RecipeStep& test = recipe_.test;
     if (test.command.empty()) return;
-    const Finished finished =
-        run(test, with_inputs(attempt.set, {{"out", {artifact(attempt.plan)}}}));
+    const Bindings bindings = with_inputs(attempt.set, {{"out", {artifact(attempt.plan)}}});
+    Finished finished = run(test, bindings);
+    // On a busy machine, llama.cpp's programs can exit before their logging thread has printed.
+    constexpr int kMostRuns = 6;
+    const auto is_missing = [&](const auto& reading) {
+      const auto [text, error] = test.find(reading.first, finished.output);
+      return text.empty();
+    };
+    for (int runs = 1; runs < kMostRuns && finished.failure.empty() &&
+                       std::ranges::any_of(test.readings, is_missing);
+         ++runs)
+      finished = run(test, bindings);
     if (!finished.failure.empty()) {
       attempt.failure = failure_of("test", finished);
       return;
