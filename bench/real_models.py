@@ -100,7 +100,7 @@ CASES = (
         "microsoft/resnet-50",
         drop_bias,
         "offset",
-        "stages.2.layers.1.layer.1.normalization",
+        "stages.2.layers.1.layer.1",  # the node holds its convolution and its norm, folded
         "stages.2/layers.1/layer/layer.1/",
         "Conv",
     ),
