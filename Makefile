@@ -62,17 +62,16 @@ wheel: $(VENV)/.created
 	$(PIP) wheel --no-deps --wheel-dir dist .
 
 bench: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
-	for script in compare_speed check_speed decode_speed real_models engine_bugs/run \
-	    convert_speed bench_ties tune_models; do \
-	  $(VENV)/bin/python bench/$$script.py --driftline $(VENV)/bin/driftline || exit; done
-	$(VENV)/bin/python -m bench.large_model --driftline $(VENV)/bin/driftline
+	for script in compare_speed check_speed decode_speed real_models engine_bugs \
+	    convert_speed bench_ties tune_models large_model; do \
+	  $(VENV)/bin/python -m bench.$$script --driftline $(VENV)/bin/driftline || exit; done
 
 corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
 	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus build build/corpus
 	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus score build/corpus
 
 figures: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
-	$(CHECKOUT) $(VENV)/bin/python bench/figures.py --driftline $(VENV)/bin/driftline
+	$(CHECKOUT) $(VENV)/bin/python -m bench.figures --driftline $(VENV)/bin/driftline
 
 # Where conda-forge has no such build, the tests that need one are skipped, and say so.
 build/llama.cpp: | $(VENV)/.build
@@ -94,7 +93,7 @@ browser:
 fuzz: export DRIFTLINE_BINARY = $(CURDIR)/$(BUILD)/driftline
 fuzz: build build/fuzz/build.ninja $(VENV)/.run $(VENV)/.test
 	$(TOOLS) cmake --build build/fuzz -j $(JOBS) --target driftline_fuzz
-	$(VENV)/bin/python tests/fuzz/run.py build/fuzz $(FUZZ_SECONDS)
+	PYTHONPATH=. $(VENV)/bin/python tests/fuzz/run.py build/fuzz $(FUZZ_SECONDS)
 
 # The NEON kernel's tests on another architecture. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-neon: $(BUILD)/build.ninja

@@ -1,6 +1,6 @@
 """Counts how often `driftline bench` calls a model and its own copy a tie.
 
-    python bench/bench_ties.py [--driftline COMMAND] [--work DIR]
+    python -m bench.bench_ties [--driftline COMMAND] [--work DIR]
 
 It also times the model against its int8 version once, which must not be a tie. Exits with 1 if
 fewer than 19 of 20 runs tie on latency.
@@ -11,7 +11,7 @@ import collections
 import shutil
 import sys
 
-from precision_files import SENTENCES, Files
+from bench.precision_files import SENTENCES, Files
 
 RUNS, LEAST_TIES = 20, 19
 

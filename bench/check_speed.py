@@ -1,6 +1,6 @@
 """Times the whole `driftline check` command beside a plain script and Polygraphy, on one core.
 
-    python bench/check_speed.py [--model ID] [--cores 1] [--driftline COMMAND]
+    python -m bench.check_speed [--model ID] [--cores 1] [--driftline COMMAND]
 
 The plain script loads both sides, runs each once and compares only the logits. Memory is the peak
 of resident memory summed over each contender's processes, which counts pages that driftline's
@@ -21,9 +21,9 @@ import numpy as np
 import onnx
 from polygraphy.json import save_json
 
-import hub_export
-from processes import resident_bytes
-from real_models import drop_mask
+from bench.real_models import drop_mask
+from testkit import hub_export
+from testkit.processes import resident_bytes
 
 MOST_TIME = 1.3
 MOST_MEMORY = 1.5

@@ -1,6 +1,6 @@
 """Times `driftline compare` on large dumps, beside `cat`, SGLang's comparator and Polygraphy.
 
-    python bench/compare_peers.py [--gb 5] [--peer-gb 1] [--driftline COMMAND]
+    python -m bench.compare_peers [--gb 5] [--peer-gb 1] [--driftline COMMAND]
 
 Each peer gets 16-bit tensors in its own format, and driftline reads those same files. Whole
 commands are timed, on one core, with the files in the page cache. Times are user plus system
@@ -113,7 +113,7 @@ def main() -> int:
         )
 
         a, b = write_sglang(folder / "sglang", arguments.peer_gb)
-        peer = [sys.executable, Path(__file__).with_name("sglang_tools.py")]
+        peer = [sys.executable, "-m", "bench.sglang_tools"]
         peer += ["--baseline-path", a, "--target-path", b, "--report-path", ""]
         took = measure({"driftline": [*ours, a, b], "SGLang": peer}, 1)
         hold("times faster than SGLang", took["SGLang"][0] / took["driftline"][0], least=10)

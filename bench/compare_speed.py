@@ -1,6 +1,6 @@
 """Times the whole `driftline compare` command beside `cat` and a PyTorch loop, on one core.
 
-    python bench/compare_speed.py [--gib 1] [--dtype float32] [--driftline COMMAND]
+    python -m bench.compare_speed [--gib 1] [--dtype float32] [--driftline COMMAND]
 
 Both files are in the page cache. The contenders take turns, so that the ratios come from one run.
 PyTorch is timed over its loop alone: its start-up and import are not counted against it. Exits

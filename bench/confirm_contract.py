@@ -1,6 +1,6 @@
 """Confirms a tuned model's contract with PyTorch and ONNX Runtime alone, one input at a time.
 
-    python bench/confirm_contract.py REFERENCE MODEL.onnx INPUTS [--max-kl X] [--max-error X]
+    python -m bench.confirm_contract REFERENCE MODEL.onnx INPUTS [--max-kl X] [--max-error X]
 
 INPUTS is a text file of prompts, or an npz file with a sample in each row. Exits with 1 if the
 first output misses a limit.
@@ -16,7 +16,7 @@ import onnxruntime
 import torch
 import transformers
 
-import hub_export
+from testkit import hub_export
 
 Feeds = dict[str, np.ndarray]
 

@@ -1,6 +1,6 @@
 """Times `driftline convert` beside ONNX Runtime's Python converters, and measures both results.
 
-    python bench/convert_speed.py [--rounds 3] [--driftline COMMAND] [--work DIR]
+    python -m bench.convert_speed [--rounds 3] [--driftline COMMAND] [--work DIR]
 
 Times are the best of the rounds, for the whole command. Memory is the peak summed over its
 processes. KL is against PyTorch, on inputs that calibrated neither. Exits with 1 if a target is
@@ -12,13 +12,13 @@ import json
 import sys
 from pathlib import Path
 
-from check_speed import measure
-from confirm_contract import Judge
-from precision_files import LANGUAGE, PICTURES, Files
+from bench.check_speed import measure
+from bench.confirm_contract import Judge
+from bench.precision_files import LANGUAGE, PICTURES, Files
 
 LEAST_SPEED_UP = 5
 MOST_MEMORY = 0.25
-STOCK = Path(__file__).with_name("stock_convert.py")
+STOCK = [sys.executable, "-m", "bench.stock_convert"]
 CASES = {LANGUAGE: ("fp16", "int8", "block8", "block4"), PICTURES: ("int8-static",)}
 
 
@@ -49,7 +49,7 @@ def main() -> int:
                 ours,
             ]
             own += ["--inputs", *calibration] if calibration else []
-            stock = [sys.executable, STOCK, precision, model, theirs, *calibration]
+            stock = [*STOCK, precision, model, theirs, *calibration]
             runs = [[measure(c, 0) for c in (own, stock)] for _ in range(files.arguments.rounds)]
             seconds = [min(run[side][0] for run in runs) for side in (0, 1)]
             memory = [max(run[side][1] for run in runs) / 1e6 for side in (0, 1)]

@@ -1,6 +1,6 @@
 """Measures what checking decode steps costs, and what `--layers` saves.
 
-    python bench/decode_speed.py [--only steps|layers] [--driftline COMMAND]
+    python -m bench.decode_speed [--only steps|layers] [--driftline COMMAND]
 
 Steps: the time that 64 steps add to a check, over the time that a plain script takes to generate
 them on both sides. Layers: the memory of `--layers 2` on a seeded 4 GB model, over the full
@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 import transformers
 
-import hub_export
-from check_speed import measure
-from corpus import decoders
+from bench.check_speed import measure
+from testkit import hub_export
+from testkit.corpus import decoders
 
 STEPS = 64
 MOST_TIME = 3

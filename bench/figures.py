@@ -1,6 +1,6 @@
 """Measures driftline's accuracy and speed beside its peers, and prints one Markdown table.
 
-    python bench/figures.py [--driftline COMMAND] [--work DIR] [--rounds 1] [PART...]
+    python -m bench.figures [--driftline COMMAND] [--work DIR] [--rounds 1] [PART...]
 
 The parts are accuracy, check, compare and convert. Each runs the benchmark of that name, whose own
 output goes to standard error. Nothing else should run on the machine meanwhile.
@@ -14,23 +14,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-BENCH = Path(__file__).resolve().parent
 Row = tuple[str, str, str, str]  # the measure, ours, the peer with its figure, the ratio
 
 
-def run(arguments: argparse.Namespace, *words: object) -> Any:
+def run(arguments: argparse.Namespace, name: str, *words: object) -> Any:
     """A benchmark exits with 1 for a target that it missed, and still writes its figures."""
     figures = arguments.work / "figures.json"
     figures.unlink(missing_ok=True)
-    command = [sys.executable, *map(str, words), "--json", figures]
-    subprocess.run(command, cwd=BENCH.parent, stdout=sys.stderr, check=False)
+    command = [sys.executable, "-m", f"bench.{name}", *map(str, words), "--json", figures]
+    subprocess.run(command, stdout=sys.stderr, check=False)
     if not figures.exists():
-        sys.exit(f"{words[0]} failed")
+        sys.exit(f"bench.{name} failed")
     return json.loads(figures.read_text())
 
 
-def timed(arguments: argparse.Namespace, script: str, *words: object) -> Any:
-    return run(arguments, BENCH / script, "--driftline", arguments.driftline, *words)
+def timed(arguments: argparse.Namespace, name: str, *words: object) -> Any:
+    return run(arguments, name, "--driftline", arguments.driftline, *words)
 
 
 def beside(measure: str, unit: str, ours: float, peer: str, theirs: float) -> Row:
@@ -40,8 +39,8 @@ def beside(measure: str, unit: str, ours: float, peer: str, theirs: float) -> Ro
 def accuracy(arguments: argparse.Namespace) -> Iterator[Row]:
     where = [arguments.work / "corpus", "--split", "held-out"]
     build = [sys.executable, "-m", "bench.corpus", "build", *where]
-    subprocess.run(build, cwd=BENCH.parent, stdout=sys.stderr, check=True)
-    split = run(arguments, "-m", "bench.corpus", "score", *where)["splits"]["held-out"]
+    subprocess.run(build, stdout=sys.stderr, check=True)
+    split = run(arguments, "corpus", "score", *where)["splits"]["held-out"]
     ours, faulty = split["all"], split["all"]["faulty"]
     for key, title in (
         ("false_alarms", f"False alarms in {ours['healthy']} healthy ports"),
@@ -54,7 +53,7 @@ def accuracy(arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def check(arguments: argparse.Namespace) -> Iterator[Row]:
-    found = timed(arguments, "check_speed.py", "--rounds", arguments.rounds, "--long", 0)
+    found = timed(arguments, "check_speed", "--rounds", arguments.rounds, "--long", 0)
     for title, key, unit, scale in (("time", "seconds", "s", 1), ("memory", "bytes", "GB", 1e9)):
         ours = found[key]["driftline"] / scale
         for peer in ("plain script", "Polygraphy mark all"):
@@ -65,14 +64,14 @@ def check(arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def compare(arguments: argparse.Namespace) -> Iterator[Row]:
-    found = timed(arguments, "compare_speed.py")
+    found = timed(arguments, "compare_speed")
     for peer in ("cat", "PyTorch"):
         yield beside("`compare`, 2 GiB", "s", found["driftline"], peer, found[peer])
 
 
 def convert(arguments: argparse.Namespace) -> Iterator[Row]:
     options = ["--rounds", arguments.rounds, "--work", arguments.work / "precision"]
-    found = timed(arguments, "convert_speed.py", *options, "--only", "fp16", "block4")
+    found = timed(arguments, "convert_speed", *options, "--only", "fp16", "block4")
     for precision, figures in found.items():
         ours, theirs = figures["seconds"]
         yield beside(f"`convert` to {precision}", "s", ours, "ONNX Runtime's converter", theirs)

@@ -6,45 +6,18 @@ The model is built a tensor at a time, and takes 16 GB of disk for as long as th
 """
 
 import argparse
-import json
-import resource
-import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
 import transformers
 
-from .processes import resident_bytes
-from .seeded_llama import HEAD, build, llama
-
-
-@dataclass
-class Run:
-    exit_code: int
-    report: Any
-    seconds: float  # of processor time, in all processes
-    peak: int  # resident bytes, summed over them
-
-
-def measure(command: list[Any], environment: dict[str, str] | None = None) -> Run:
-    before, peak = resource.getrusage(resource.RUSAGE_CHILDREN), 0
-    with tempfile.TemporaryFile() as report:
-        words = [*map(str, command), "--json", "-"]
-        process = subprocess.Popen(words, stdout=report, env=environment)
-        while process.poll() is None:
-            peak = max(peak, resident_bytes(process.pid))
-            time.sleep(0.005)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-        report.seek(0)
-        return Run(process.returncode, json.load(report), seconds, peak)
+from testkit.processes import measure
+from testkit.seeded_llama import HEAD, build, llama
 
 
 def large(driftline: str, folder: Path) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-import hub_export
+from testkit import hub_export
 
 LANGUAGE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = "sentence-transformers/all-MiniLM-L6-v2"

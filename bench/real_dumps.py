@@ -1,8 +1,8 @@
 """Checks dumps of a pretrained Llama, healthy and with planted faults, and says what was found.
 
-    python bench/real_dumps.py [--model ID] [GROUP...]
+    python -m bench.real_dumps [--model ID] [GROUP...]
 
-The engine is the one in tests/engines.py. Its SGLang dumps are written by SGLang's own hook and
+The engine is the one in testkit/engines.py. Its SGLang dumps are written by SGLang's own hook and
 dumper: see sglang_tools.py. Exits with 1 if a verdict or a place is wrong.
 """
 
@@ -21,11 +21,9 @@ import torch.distributed as dist
 import transformers
 
 import driftline
-import sglang_tools
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-import engines
-from quantized import quantize
+from bench import sglang_tools
+from testkit import engines
+from testkit.quantized import quantize
 
 TEXTS = [
     "The history of the printing press begins in Mainz, where Johannes Gutenberg, a goldsmith by "

@@ -1,6 +1,6 @@
 """Checks ports of six real models, healthy and with one planted fault each.
 
-    python bench/real_models.py [--only WORD] [--driftline COMMAND]
+    python -m bench.real_models [--only WORD] [--driftline COMMAND]
 
 A fault counts as found if the report names its module, its node and its cause, and nothing else.
 Exits with 1 if any check gives another answer.
@@ -25,7 +25,7 @@ from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-import hub_export
+from testkit import hub_export
 
 
 def drop_scale(graph: onnx.GraphProto, node: NodeProto) -> None:

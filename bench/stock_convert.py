@@ -1,6 +1,6 @@
 """Converts a model with ONNX Runtime's own Python tools.
 
-python bench/stock_convert.py PRECISION MODEL OUT [BLOCK_SIZE | CALIBRATION.npz]
+python -m bench.stock_convert PRECISION MODEL OUT [BLOCK_SIZE | CALIBRATION.npz]
 """
 
 import logging

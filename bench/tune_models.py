@@ -1,6 +1,6 @@
 """Tunes three real models for size and for latency, and confirms each contract on fresh inputs.
 
-    python bench/tune_models.py [--only CASE] [--peers] [--driftline COMMAND] [--work DIR]
+    python -m bench.tune_models [--only CASE] [--peers] [--driftline COMMAND] [--work DIR]
 
 The language model's gate is a quarter of the KL of its uniform block4 conversion. With --peers,
 its size is also held against every uniform conversion, and onnxconverter-common's search. Exits
@@ -19,12 +19,12 @@ import onnx
 import onnxruntime
 import torch
 
-from confirm_contract import Judge, with_empty_cache
-from precision_files import LANGUAGE, PICTURES, SENTENCES, Files
+from bench.confirm_contract import Judge, with_empty_cache
+from bench.precision_files import LANGUAGE, PICTURES, SENTENCES, Files
 
 LEAST_SAVING = 0.15
 MOST_SECONDS = 300
-STOCK = Path(__file__).with_name("stock_convert.py")
+STOCK = [sys.executable, "-m", "bench.stock_convert"]
 MODELS = {"language": LANGUAGE, "sentences": SENTENCES, "pictures": PICTURES}
 
 
@@ -52,7 +52,7 @@ def smallest_uniform(files: Files, judge: Judge, gate: float) -> int:
         files.driftline("convert", model, "-o", out, "--precision", *options)
         judge_output("ours, " + " ".join(map(str, options[:2] if len(options) > 3 else options)))
     for precision in ("fp16", "int8", "block8", "block4"):
-        command = [sys.executable, STOCK, precision, model, out]
+        command = [*STOCK, precision, model, out]
         subprocess.run(command, check=True, capture_output=True)
         judge_output(f"stock, {precision}")
     return min(passing)

@@ -36,8 +36,9 @@ class Driftline:
 
     @staticmethod
     def environment() -> dict[str, str]:
-        """Lends the binary this interpreter and this checkout's Python package."""
-        path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.getenv("PYTHONPATH")]))
+        """Lends the binary this interpreter and this checkout's Python packages."""
+        folders = [str(ROOT / "python"), str(ROOT), os.getenv("PYTHONPATH")]
+        path = os.pathsep.join(filter(None, folders))
         return {**os.environ, "DRIFTLINE_PYTHON": sys.executable, "PYTHONPATH": path}
 
     def __call__(
@@ -85,7 +86,7 @@ def bench(driftline: Driftline, tmp_path: Path, monkeypatch: pytest.MonkeyPatch)
 
 @pytest.fixture(scope="session")
 def pipelines(tmp_path_factory: pytest.TempPathFactory) -> Any:
-    """`pipelines("gemma3")` is one of bench/pipelines, made once. Copy it before changing it."""
-    from bench.pipelines import MAKERS
+    """`pipelines("gemma3")` is one of testkit/pipelines, made once. Copy it before changing it."""
+    from testkit.pipelines import MAKERS
 
     return functools.cache(lambda name: MAKERS[name](tmp_path_factory.mktemp(name)))

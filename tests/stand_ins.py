@@ -11,15 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from bench import hub_export
-from bench.corpus import gguf_ports
-from bench.pipelines import gemma4
 from tokenizers import pre_tokenizers
 
 import driftline
-import engines
 import ports
-import quantized
+from testkit import engines, hub_export, quantized
+from testkit.corpus import gguf_ports
+from testkit.pipelines import gemma4
 
 ROOT = Path(__file__).resolve().parent.parent
 PROMPTS = [engines.prompt(11), engines.prompt(7, seed=2)]

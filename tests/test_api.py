@@ -15,12 +15,12 @@ import onnx
 import pytest
 import torch
 import transformers
-from bench.pipelines import vocabulary
 from torch import nn
 
 import driftline as api
 from driftline.testing import assert_faithful
 from ports import Net, llama, mlp, signal, tokens
+from testkit.pipelines import vocabulary
 
 
 class Pair(nn.Module):

@@ -1,9 +1,9 @@
 """`bench`: what it runs and reports. Its timings are judged in bench/bench_ties.py."""
 
 import pytest
-from bench import hub_export
 
 from ports import llama, mlp, signal
+from testkit import hub_export
 
 QUICK = ["--warmup", 1, "--iterations", 6, "--threads", 1]
 

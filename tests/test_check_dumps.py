@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import driftline as api
-from engines import (
+from testkit.engines import (
     DraftEngine,
     Engine,
     eagle3,
@@ -19,7 +19,7 @@ from engines import (
     sglang_dump,
     speculate,
 )
-from quantized import FORMATS, quantize
+from testkit.quantized import FORMATS, quantize
 
 PROMPTS = [prompt(19), prompt(11, seed=2)]
 ROUNDS = [[1, 1]] * 3
@@ -29,6 +29,7 @@ TYPES = [torch.float32, torch.float16, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def binary(driftline, monkeypatch):
     monkeypatch.setenv("DRIFTLINE_BINARY", str(driftline.binary))
+    monkeypatch.setenv("PYTHONPATH", driftline.environment()["PYTHONPATH"])
 
 
 @pytest.fixture(scope="module")
@@ -300,7 +301,8 @@ def test_recorded_generation_passes(tmp_path, kind):
 
 
 PORT = """
-import torch, engines
+import torch
+from testkit import engines
 
 class Port(torch.nn.Module):
     def __init__(self, **settings):

@@ -4,7 +4,6 @@ import json
 import os
 import signal as signals
 import subprocess
-import sys
 import time
 import venv
 from pathlib import Path
@@ -18,9 +17,7 @@ from onnx import helper, numpy_helper
 
 import driftline as package
 from ports import Net, faults, llama, mlp, model_of, signal, tokens
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "bench/engine_bugs"))
-import cases
+from testkit import engine_bugs
 
 IDENTITY = "import torch\n\ndef build():\n    return torch.nn.Identity()\n"
 
@@ -147,7 +144,7 @@ def test_names_from_a_model_cannot_drive_the_terminal(bench):
     assert result.data["faults"][0]["node"] == "evil\x1b[2J\n"
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", engine_bugs.CASES, ids=lambda case: case.name)
 def test_the_engine_is_blamed_exactly_when_its_release_has_the_bug(bench, case):
     case.write(bench.folder)
     port, inputs = bench.folder / "model.onnx", bench.folder / "inputs.npz"

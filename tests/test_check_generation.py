@@ -7,13 +7,13 @@ import onnx
 import pytest
 import torch
 import transformers
-from bench.corpus import decoders, generation
-from bench.corpus.architecture import load
-from bench.corpus.decoders import Style
 from torch import nn
 
 import driftline as api
 from ports import edit_weight, faults, llama, tokens
+from testkit.corpus import decoders, generation
+from testkit.corpus.architecture import load
+from testkit.corpus.decoders import Style
 
 
 @pytest.fixture(scope="module")

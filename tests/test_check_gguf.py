@@ -4,12 +4,12 @@ import random
 
 import pytest
 import transformers
-from bench.corpus import generation, gguf_ports
-from bench.corpus.architecture import load
 from tokenizers import pre_tokenizers
 
 import driftline as api
 from ports import faults
+from testkit.corpus import generation, gguf_ports
+from testkit.corpus.architecture import load
 
 needs_llama_cpp = pytest.mark.skipif(not gguf_ports.has_llama_cpp(), reason="no llama.cpp on PATH")
 

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from bench.corpus import gguf_ports
 
 import stand_ins
 from driftline import command
+from testkit.corpus import gguf_ports
 
 ROOT = stand_ins.ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -82,7 +82,7 @@ def folder(driftline, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("DRIFTLINE_BINARY", str(driftline.binary))
     monkeypatch.setenv("PATH", f"{driftline.binary.parent}:{Path(sys.executable).parent}", ":")
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}", ":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), ":")
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     return tmp_path / "work"

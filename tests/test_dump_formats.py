@@ -19,9 +19,9 @@ from onnx import helper, numpy_helper
 from safetensors.torch import load_file, save_file
 
 import driftline as api
-from engines import Engine, edge_llm_dump, edge_llm_golden, llama, prompt, sglang_dump
 from ports import mlp
 from ports import signal as sample
+from testkit.engines import Engine, edge_llm_dump, edge_llm_golden, llama, prompt, sglang_dump
 
 ROOT = Path(__file__).parent.parent
 TINY = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 2, "vocab_size": 16}

@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch._lazy.ts_backend
 import transformers
-from bench import large_model, seeded_llama
-from bench.corpus import decoders, generation
 
 import driftline as api
 from driftline.reference import loading
 from driftline.reference.deferred import Deferred
 from ports import Net, faults, llama, mlp, signal, tokens
+from testkit import processes, seeded_llama
+from testkit.corpus import decoders, generation
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -25,7 +25,7 @@ def test_a_model_larger_than_the_limit_gets_a_full_check(driftline, tmp_path):
     seeded_llama.build(tmp_path, seeded_llama.llama(17, 1024, 2000), torch.bfloat16)
     assert (tmp_path / "weights.bin").stat().st_size > 750e6
     command = [driftline.binary, "check", tmp_path / "checkpoint", tmp_path / "faulty.onnx"]
-    run = large_model.measure([*command, "--memory", "750mb"], driftline.environment())
+    run = processes.measure([*command, "--memory", "750mb"], driftline.environment())
     (tmp_path / "weights.bin").unlink()
     assert run.exit_code == 1, run.report
     (fault,) = run.report["faults"]

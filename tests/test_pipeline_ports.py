@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from bench.pipelines.runtime import measure
+
+from testkit.pipelines.runtime import measure
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen", "qwen-built", "smolvlm", "whisper"])

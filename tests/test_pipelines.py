@@ -11,11 +11,11 @@ import onnx
 import pytest
 import torch
 import transformers
-from bench.pipelines import builder, gemma3, gemma4, media, qwen
 from onnx import TensorProto, helper, numpy_helper
 
 import driftline as api
 from ports import edit_weight, llama
+from testkit.pipelines import builder, gemma3, gemma4, media, qwen
 
 
 @pytest.fixture

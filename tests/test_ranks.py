@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import driftline as api
-from engines import Engine, llama, prompt, sglang_dump
+from testkit.engines import Engine, llama, prompt, sglang_dump
 
 FAULTS = ["healthy", "no reduce", "two reduces", "sharded norm", "weights"]
 

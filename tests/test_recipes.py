@@ -9,13 +9,13 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from bench.corpus import gguf_ports
 from tokenizers import pre_tokenizers
 from torch import nn
 
 import driftline as api
 from conftest import ROOT
 from ports import Net, signal
+from testkit.corpus import gguf_ports
 
 # Prints the error of a model against the baseline.
 SCORER = """

@@ -10,14 +10,14 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
-from bench.corpus import decoders, generation
-from bench.corpus.architecture import load
 from playwright.sync_api import sync_playwright
 
 import driftline as api
-import engines
 from dumps import write_trace
 from ports import edit_weight, mlp, signal
+from testkit import engines
+from testkit.corpus import decoders, generation
+from testkit.corpus.architecture import load
 
 HOSTILE = "</script><img src=x onerror=alert(1)>&\"'|*_\uffff]]>"
 BROWSER = next(

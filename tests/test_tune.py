@@ -15,12 +15,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from bench import hub_export
 from torch import nn
 
 import driftline as api
 from conftest import ROOT
 from ports import Net, edit_weight, llama, mlp, signal
+from testkit import hub_export
 
 QUICK = {"threads": 1, "warmup": 1, "iterations": 3}
 

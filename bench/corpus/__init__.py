@@ -1,4 +1,1 @@
-"""A corpus of healthy and faulty ONNX ports, generated from seeds, and the score it gives.
-
-Only `score` imports driftline. The labels follow from how each fault was planted.
-"""
+"""Scores driftline on the ports of `testkit.corpus`."""

@@ -24,10 +24,10 @@ def main() -> int:
 
     # Imported late: building needs no driftline, and `--help` needs no PyTorch.
     if args.command == "score":
-        from .score import score
+        from bench.corpus.score import score
 
         return score(args.folder, args.split, args.only, args.json)
-    from .build import build
+    from testkit.corpus.build import build
 
     build(args.folder, args.split, args.quick, args.only)
     return 0

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from .grade import Grade, Record, grade
+from bench.corpus.grade import Grade, Record, grade
 
 # The least share of faulty ports that each rate must reach. No false alarm, no healthy port
 # left unjudged and no wrong cause marked proven are allowed.

@@ -1,6 +1,6 @@
 """Runs each fuzz target, seeded with the dumps that the tests of the formats write.
 
-    python tests/fuzz/run.py build/fuzz [SECONDS] [TARGET...]
+    PYTHONPATH=. python tests/fuzz/run.py build/fuzz [SECONDS] [TARGET...]
 
 A crash is left in that folder. Fix it, and add it to tests/test_dump_formats.py.
 """
@@ -14,14 +14,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from testkit.quantized import FORMATS
+
 TESTS = Path(__file__).resolve().parent.parent
 LARGEST = 100_000
 
 
 def seeds(written: Path) -> dict[str, list[bytes]]:
-    sys.path.insert(0, str(TESTS))
-    from quantized import FORMATS
-
     paths = [path for root in (written, TESTS / "data") for path in root.rglob("*")]
     files = [path for path in paths if path.is_file()]
     folders = [

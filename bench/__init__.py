@@ -1,0 +1,1 @@
+"""Measurements. Run each from the root of the checkout, as `python -m bench.NAME`."""

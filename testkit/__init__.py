@@ -1,0 +1,1 @@
+"""Models, ports and engines that the tests and the benchmarks share. It imports neither."""
