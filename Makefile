@@ -74,8 +74,9 @@ figures: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
 	$(CHECKOUT) $(VENV)/bin/python -m bench.figures --driftline $(VENV)/bin/driftline
 
 # Where conda-forge has no such build, the tests that need one are skipped, and say so.
+# In CI nothing may be skipped for want of a tool, so there a failed install stops the build.
 build/llama.cpp: | $(VENV)/.build
-	-$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222.* cpu*'
+	$(if $(CI),,-)$(VENV)/bin/python scripts/install_program.py $@ 'llama.cpp 9222.* cpu*'
 
 # A second build of ONNX Runtime, with OpenVINO's provider. It must not replace the first.
 build/openvino: | $(VENV)/.created
@@ -83,7 +84,7 @@ build/openvino: | $(VENV)/.created
 	[ "$$(uname -m)" != x86_64 ] || $(PIP) install --quiet --no-deps --target $@.part onnxruntime-openvino
 	mv $@.part $@
 
-# The tests of the HTML report need Chromium or Chrome. Without one they are skipped, and say so.
+# The tests of the HTML report need Chromium or Chrome. Without one they are skipped, or fail in CI.
 browser:
 	@command -v chromium || command -v chromium-browser || command -v google-chrome || { \
 	  $(AS_ROOT) apt-get update -qq && \

@@ -76,6 +76,14 @@ def toy(driftline: Driftline) -> Path:
 
 
 @pytest.fixture
+def llama_cpp() -> None:
+    """For a test that runs the llama.cpp on PATH."""
+    from tools import require_llama_cpp
+
+    require_llama_cpp()
+
+
+@pytest.fixture
 def bench(driftline: Driftline, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Any:
     """Exports and checks models in this process, which spares each check PyTorch's start-up."""
     from ports import Bench

@@ -11,7 +11,7 @@ from ports import faults
 from testkit.corpus import generation, gguf_ports
 from testkit.corpus.architecture import load
 
-needs_llama_cpp = pytest.mark.skipif(not gguf_ports.has_llama_cpp(), reason="no llama.cpp on PATH")
+needs_llama_cpp = pytest.mark.usefixtures("llama_cpp")
 
 
 @pytest.fixture(scope="module")

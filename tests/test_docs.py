@@ -20,7 +20,7 @@ import pytest
 
 import stand_ins
 from driftline import command
-from testkit.corpus import gguf_ports
+from tools import require_llama_cpp
 
 ROOT = stand_ins.ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -91,9 +91,8 @@ def folder(driftline, tmp_path, monkeypatch):
 @each_page
 def test_examples_run(page, folder):
     runnable = [block for block in blocks(page) if not block.mark.startswith("not run: ")]
-    needs_llama_cpp = any(".gguf" in line for block in runnable for line, _ in block.commands())
-    if needs_llama_cpp and not gguf_ports.has_llama_cpp():
-        pytest.skip("no llama.cpp on PATH")
+    if any(".gguf" in line for block in runnable for line, _ in block.commands()):
+        require_llama_cpp()
     variables = stand_ins.variables()
     for block in runnable:
         if block.language == "python":

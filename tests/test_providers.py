@@ -15,6 +15,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import driftline as package
 from ports import Net, edit_weight, faults, llama, node_named, signal, tokens
+from tools import require
 from toys import Tokens, attention_stack, on_toy, reproduce, tanh_blocks
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,7 +27,8 @@ def openvino():
     if platform.machine() != "x86_64":
         pytest.skip("onnxruntime-openvino is built for x86-64 alone")
     folder = Path(os.getenv("OPENVINO_PACKAGE", ROOT / "build/openvino"))
-    (library,) = folder.glob("onnxruntime/capi/libonnxruntime.so.*")
+    library = next(folder.glob("onnxruntime/capi/libonnxruntime.so.*"), None)
+    require(library, f"no onnxruntime-openvino in {folder}; `make test` installs it")
     return {"provider": "OpenVINO", "ort_library": library}
 
 

@@ -140,7 +140,7 @@ def test_a_recipe_that_cannot_serve_is_refused(tune, change, options, message):
         tune(RECIPE.replace(*change), max_error=0.02, **options)
 
 
-@pytest.mark.skipif(not gguf_ports.has_llama_cpp(), reason="no llama.cpp on PATH")
+@pytest.mark.usefixtures("llama_cpp")
 def test_llama_quantize_gets_a_type_for_each_tensor(bench, tmp_path):
     words = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]
     tokenizer = transformers.GPT2Tokenizer({w: i for i, w in enumerate(words)}, [("t", "h")])

@@ -18,6 +18,7 @@ from ports import edit_weight, mlp, signal
 from testkit import engines
 from testkit.corpus import decoders, generation
 from testkit.corpus.architecture import load
+from tools import require
 
 HOSTILE = "</script><img src=x onerror=alert(1)>&\"'|*_\uffff]]>"
 BROWSER = next(
@@ -27,8 +28,7 @@ BROWSER = next(
 
 @pytest.fixture(scope="module")
 def browser():
-    if BROWSER is None:
-        pytest.skip("no Chromium on PATH; `make browser` installs it")
+    require(BROWSER, "no Chromium on PATH; `make browser` installs it")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=BROWSER)
 
