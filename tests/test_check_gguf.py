@@ -1,9 +1,12 @@
 """GGUF files, in the llama.cpp that is on PATH."""
 
+import json
 import random
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import pre_tokenizers
 
 import driftline as api
@@ -71,6 +74,38 @@ def test_token_ids_are_compared_and_prompts_taken_in_turn(bench):
         port = gguf_ports.write(model, bench.folder / "port.gguf", "F32", fault, tokenizer)
         result = api.check(bench.folder / "reference", port, bench.folder / "prompts.txt")
         assert (faults(result), result.data["coverage"]["trials"]) == (expected, 1), result
+
+
+@needs_llama_cpp
+def test_bench_times_a_file(driftline, model, tmp_path):
+    port = gguf_ports.write(model, tmp_path / "model.gguf")
+    quick = ["--tokens", 3, "--warmup", 1, "--iterations", 6, "--threads", 1]
+    result = driftline("bench", port, *quick)
+    assert result.returncode == 0, result.stderr
+    (row,) = result.json["models"]
+    assert row["size"]["median"] == port.stat().st_size
+    for metric in ("memory", "setup", "prefill", "per-token", "latency"):
+        assert row[metric]["median"] > 0, metric
+
+
+@needs_llama_cpp
+def test_a_capture_holds_the_logits_and_passes_a_check(bench, driftline, model, tmp_path):
+    reference, trace = tmp_path / "reference", tmp_path / "t.trace"
+    model.save_pretrained(reference)
+    port = gguf_ports.write(model, tmp_path / "model.gguf")
+    result = driftline("capture", port, "--reference", reference, "-o", trace, "--threads", 1)
+    assert result.returncode == 0, result.stderr
+    entries = json.loads((trace / "manifest.json").read_text())["tensors"]
+
+    def first(name):
+        entry = next(entry for entry in entries if entry["name"] == name)
+        return load_file(trace / entry["file"])[entry["key"]]
+
+    with torch.no_grad():
+        expected = model(first("input_ids").long().view(1, -1)).logits
+    assert (first("logits").view_as(expected) - expected).norm() < 0.01 * expected.norm()
+    checked = api.check(reference, trace, threads=1)
+    assert checked.exit_code == 0, checked.text
 
 
 def test_a_missing_llama_cpp_is_named(check, bench):

@@ -1,0 +1,101 @@
+"""A PyTorch port as a live engine: decode steps, its own cache, sweeps and crashes."""
+
+from pathlib import Path
+
+import pytest
+
+import driftline as api
+from ports import llama, tokens
+from torch_ports import FAULTY_LAYER
+
+PROMPT = 9
+STEP = 3
+AT = PROMPT + STEP - 1  # the position of the token that this step takes
+LAYER = f"model.layers.{FAULTY_LAYER}"
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    llama().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def port(bench, driftline, reference, monkeypatch):
+    """`port("same", dtype="bfloat16")` is a `port.py:build` that calls that of torch_ports.py."""
+    monkeypatch.setenv("PYTHONPATH", driftline.environment()["PYTHONPATH"])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), ":")
+
+    def write(name, **options):
+        call = f"torch_ports.{name}({str(reference)!r}, **{options!r})"
+        (bench.folder / "port.py").write_text(f"import torch_ports\n\nbuild = lambda: {call}\n")
+        return f"{bench.folder}/port.py:build"
+
+    return write
+
+
+@pytest.fixture
+def check(reference):
+    def run(port, rows=2, **options):
+        inputs = {"input_ids": tokens(PROMPT)["input_ids"][:rows]}
+        return api.check(reference, port, inputs, threads=1, **options)
+
+    return run
+
+
+def assert_passes_every_step(result):
+    assert (result.exit_code, result.data["coverage"]["steps"]) == (0, 8), result.text
+
+
+def assert_attention_fails_at_the_step(result):
+    assert result.exit_code == 1, result.text
+    first = result.data["faults"][0]
+    assert first["step"] == STEP, result.text
+    assert any(name.startswith(f"{LAYER}.self_attn") for name in first["modules"]), result.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_same_model_passes_its_decode_steps(check, port, dtype):
+    assert_passes_every_step(check(port("same", dtype=dtype), decode=8))
+
+
+@pytest.mark.parametrize("fault", ["lost_value_row", "stale_position"])
+def test_a_cache_fault_is_found_at_its_step(check, port, fault):
+    assert_attention_fails_at_the_step(check(port(fault, at=AT), decode=8))
+
+
+def test_a_port_that_keeps_its_own_cache_passes(check, port):
+    assert_passes_every_step(check(port("StaticCache"), rows=1, decode=8))
+
+
+def test_a_fault_in_a_ports_own_cache_is_found_at_its_step(check, port):
+    assert_attention_fails_at_the_step(check(port("StaticCache", at=AT), rows=1, decode=8))
+
+
+def test_a_sweep_of_a_healthy_port_passes(check, port):
+    result = check(port("same"), sweep=True)
+    assert result.exit_code == 0, result.text
+    assert result.data["coverage"]["trials"] > 25
+
+
+def test_a_sweep_finds_the_one_length_that_fails(check, port):
+    result = check(port("wrong_at_one_length", length=14), decode=0, sweep=True)
+    assert result.exit_code == 1, result.text
+    (fault,) = result.data["faults"]
+    assert fault["input"] == "14 tokens"
+    assert all(name.startswith(f"{LAYER}.mlp") for name in fault["modules"]), result.text
+
+
+def test_a_port_that_kills_its_process_is_a_fault(driftline, reference, port):
+    result = driftline("check", reference, port("aborting"), "--threads", 1)
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert len(result.json["faults"]) == 1
+
+
+def test_a_step_that_raises_is_no_pass(check, port):
+    result = check(port("raising", at=AT), decode=8)
+    assert (result.exit_code, result.data["coverage"]["steps"]) == (3, STEP - 1), result.text
+    (doubt,) = result.data["doubts"]
+    assert doubt["cause"] == "not-run"
+    assert "no free page" in doubt["summary"]
