@@ -29,11 +29,16 @@ list(FILTER sources EXCLUDE REGEX "/src/cli/[^/]*$")
 
 add_library(driftline_core STATIC ${sources})
 target_include_directories(driftline_core PUBLIC include src PRIVATE ${PROJECT_BINARY_DIR}/generated)
-# The binary carries this source, and compiles it against the user's llama.cpp on first use.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS workers/llama_cpp.cpp)
-file(READ workers/llama_cpp.cpp llama_worker)
-file(CONFIGURE OUTPUT generated/llama_worker_source.h @ONLY CONTENT
-     "inline constexpr const char* kLlamaWorkerSource = R\"worker(@llama_worker@)worker\";\n")
+# The binary carries these: it compiles the first against the user's llama.cpp, and writes the
+# second into each reproducer.
+function(embed path header name)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  file(CONFIGURE OUTPUT generated/${header} @ONLY CONTENT
+       "inline constexpr const char* @name@ = R\"text(@text@)text\";\n")
+endfunction()
+embed(workers/llama_cpp.cpp llama_worker_source.h kLlamaWorkerSource)
+embed(workers/reproduce.py reproducer_script.h kReproducerScript)
 target_compile_definitions(driftline_core PUBLIC DRIFTLINE_VERSION="${PROJECT_VERSION}")
 target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                        $<$<BOOL:${DRIFTLINE_WERROR}>:-Werror>)
@@ -114,7 +119,7 @@ endif()
 if(DRIFTLINE_FUZZ)
   set(parsers ${sources})
   list(FILTER parsers INCLUDE REGEX
-       "/src/((support|tensor|trace|formats)/[^/]*|dump/(checkpoint|edge_llm|run|sequences).cpp)$")
+       "/src/((support|tensor|trace|formats)/[^/]*|pass/edge_llm.cpp)$")
   add_executable(driftline_fuzz tests/fuzz/fuzz.cpp ${parsers})
   target_include_directories(driftline_fuzz PRIVATE include src)
   target_compile_options(driftline_fuzz PRIVATE

@@ -278,13 +278,18 @@ std::string& errors() {
   return text;
 }
 
+std::string seconds_since(std::int64_t microseconds) {
+  return std::to_string(static_cast<double>(ggml_time_us() - microseconds) / 1e6);
+}
+
 class Server {
  public:
   explicit Server(char** arguments)
       : model_path_(arguments[1]),
         folder_(arguments[2]),
         threads_(std::stoi(arguments[3])),
-        layers_(std::stoi(arguments[4])) {}
+        layers_(std::stoi(arguments[4])),
+        plain_(std::strcmp(arguments[5], "plain") == 0) {}
 
   std::string answer(int command, const std::vector<int>& numbers) {
     if (command == kLoad) return load();
@@ -311,14 +316,16 @@ class Server {
     settings.devices = &no_device;
     settings.n_gpu_layers = 0;
     const std::string real = rewrite(model_path_, folder_ + "/real.gguf", layers_, false);
+    const std::int64_t started = ggml_time_us();
     real_model_ = llama_model_load_from_file(real.c_str(), settings);
+    const std::string seconds = seconds_since(started);
     if (real_model_ == nullptr) throw std::runtime_error(errors());
-    const std::string exact = rewrite(real, folder_ + "/exact.gguf", 0, true);
+    const std::string exact = plain_ ? real : rewrite(real, folder_ + "/exact.gguf", 0, true);
     exact_model_ =
         exact == real ? real_model_ : llama_model_load_from_file(exact.c_str(), settings);
     if (exact_model_ == nullptr) throw std::runtime_error(errors());
     kernels_.open(exact);
-    return R"({"exact":)" + std::string(exact == real ? "false" : "true") + "}";
+    return R"({"seconds":)" + seconds + R"(,"exact":)" + (exact == real ? "false" : "true") + "}";
   }
 
   [[nodiscard]] std::string tokenize(const std::string& text) const {
@@ -339,15 +346,15 @@ class Server {
     settings.n_ctx = prompt + room;
     settings.n_batch = settings.n_ubatch = std::max(prompt, 64);
     settings.n_threads = settings.n_threads_batch = threads_;
-    settings.cb_eval = Kernels::observe;
+    settings.cb_eval = plain_ ? nullptr : Kernels::observe;
     settings.cb_eval_user_data = &kernels_;
     real_ = llama_init_from_model(real_model_, settings);
     use_plain_attention(settings);
     settings.type_k = settings.type_v = GGML_TYPE_F32;
     settings.cb_eval = Trace::observe;
     settings.cb_eval_user_data = &trace_;
-    exact_ = llama_init_from_model(exact_model_, settings);
-    if (real_ == nullptr || exact_ == nullptr) throw std::runtime_error(errors());
+    exact_ = plain_ ? nullptr : llama_init_from_model(exact_model_, settings);
+    if (real_ == nullptr || (exact_ == nullptr && !plain_)) throw std::runtime_error(errors());
     position_ = 0;
     return "{}";
   }
@@ -366,13 +373,18 @@ class Server {
     trace_.clear();
     kernels_.results.clear();
     errors().clear();
+    std::string seconds;
     for (llama_context* context : {real_, exact_}) {
+      if (context == nullptr) continue;
+      const std::int64_t started = ggml_time_us();
       if (llama_decode(context, batch) != 0) throw std::runtime_error(errors());
-      out_.write(reinterpret_cast<const char*>(llama_get_logits(context)), count * width * 4);
+      const float* logits = llama_get_logits(context);
+      if (context == real_) seconds = seconds_since(started);
+      out_.write(reinterpret_cast<const char*>(logits), count * width * 4);
     }
     llama_batch_free(batch);
-    return R"({"width":)" + std::to_string(width) + R"(,"kernels":)" + list(kernels_.results) +
-           R"(,"nodes":)" + nodes(true) + "}";
+    return R"({"width":)" + std::to_string(width) + R"(,"seconds":)" + seconds + R"(,"kernels":)" +
+           list(kernels_.results) + R"(,"nodes":)" + nodes(true) + "}";
   }
 
   std::string nodes(bool only_cached) {
@@ -391,6 +403,7 @@ class Server {
   std::string folder_;
   int threads_;
   int layers_;
+  bool plain_;  // only the real run, with nothing watching it
   llama_model* real_model_ = nullptr;
   llama_model* exact_model_ = nullptr;
   llama_context* real_ = nullptr;
@@ -406,7 +419,7 @@ class Server {
 int main(int count, char** arguments) {
   std::FILE* requests = fdopen(kSocket, "r");
   char first = 0;  // it carries a descriptor that we have no use for
-  if (count != 5 || requests == nullptr || read(kSocket, &first, 1) != 1) return 2;
+  if (count != 6 || requests == nullptr || read(kSocket, &first, 1) != 1) return 2;
   // If the command is killed outright, a busy engine must not run on alone.
   std::thread([] {
     pollfd hang_up{kSocket, 0, 0};

@@ -20,6 +20,13 @@ class Error : public std::runtime_error {
   [[nodiscard]] const std::string& note_text() const { return note_; }
   [[nodiscard]] const std::string& help_text() const { return help_; }
 
+  // What went wrong and its note, on one line.
+  [[nodiscard]] std::string one_line() const {
+    return what() + (note_.empty() ? "" : ": " + note_);
+  }
+  // The note, which holds an engine's own words, or else what went wrong.
+  [[nodiscard]] std::string reason() const { return note_.empty() ? what() : note_; }
+
  private:
   Error&& set(std::string& field, std::string text) {
     field = std::move(text);

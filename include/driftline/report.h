@@ -151,6 +151,7 @@ struct Report {
   std::vector<Placement> placements;
   std::vector<std::string> stages;  // of a pipeline: what was checked, in order
   std::shared_ptr<Charts> charts;
+  std::vector<Fault> doubts;  // why it is no pass, or what else is unsure beside a fault
 };
 
 // The answer first, in about 20 lines. Text from models and files is escaped.

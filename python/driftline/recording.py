@@ -18,6 +18,7 @@ class Recording:
 
     def __init__(self, model: torch.nn.Module, writer: TraceWriter, names: list[str]) -> None:
         self._writer, self._names = writer, names
+        self.inputs: dict[str, torch.Tensor] = {}  # if set, recorded in place of the arguments
         self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._hooks = ExitStack()
         self._hooks.callback(writer.close)
@@ -45,7 +46,7 @@ class Recording:
         self.close()
 
     def _step(self, forward: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        given = dict(zip(self._names, arguments, strict=False)) | named
+        given = self.inputs or dict(zip(self._names, arguments, strict=False)) | named
         for name, item in given.items():
             if isinstance(item, torch.Tensor):
                 self._add(name, item, role="input")

@@ -6,13 +6,12 @@
 #include <numeric>
 
 #include "align/layout.h"
+#include "judge/margins.h"
 
 namespace driftline {
 namespace {
 
 constexpr int kCacheSamples = 96;
-constexpr double kSame = 0.3;     // closer than this, a tensor is that tensor
-constexpr double kRelated = 0.7;  // and closer than this, that is its layout
 constexpr std::int64_t kTokensFitted = 32;
 
 // A tensor as [outer, rows, inner].
@@ -34,9 +33,9 @@ struct Rows {
 
 // For each row of the batch and each of the first `total` tokens, its row in a cache of `length`
 // rows, or -1. A state that does not grow has `total` rows of its own, the latest last.
-std::vector<Shape> places(const Holding& holding, const Tokens& tokens, std::int64_t total,
+std::vector<Shape> places(const CacheMapping& mapping, const Tokens& tokens, std::int64_t total,
                           std::int64_t length) {
-  const bool compact = tokens.compact && holding.kind.grows;
+  const bool compact = tokens.compact && mapping.kind.grows;
   const Floats mask(tokens.mask);
   std::vector<Shape> found(tokens.mask.shape[0], Shape(total, -1));
   for (std::int64_t row = 0; row < std::ssize(found) && length > 0; ++row) {
@@ -46,52 +45,53 @@ std::vector<Shape> places(const Holding& holding, const Tokens& tokens, std::int
       if (compact && real[token] == 0) continue;
       if (index >= held - length)
         found[row][token] =
-            holding.wraps && holding.kind.grows ? index % length : index + length - held;
+            mapping.wraps && mapping.kind.grows ? index % length : index + length - held;
       ++index;
     }
   }
   return found;
 }
 
-// Pairs the entries of `own` with the candidate's.
+// Pairs the entries of `expected` with the candidate's.
 class Reading {
  public:
-  Reading(const Holding& holding, const Tensor& candidate, const Tensor& own, const Tokens& tokens)
-      : holding_(holding),
+  Reading(const CacheMapping& mapping, const Tensor& candidate, const Tensor& expected,
+          const Tokens& tokens)
+      : mapping_(mapping),
         tokens_(tokens),
-        ours_(own.shape, holding.kind.axis),
-        theirs_(candidate.shape, holding.axis),
-        total_(holding.kind.grows ? std::max(tokens.mask.shape[1], ours_.count) : ours_.count),
-        per_row_(std::max<std::int64_t>(element_count(ours_.rest) / tokens.mask.shape[0], 1)),
-        places_(places(holding, tokens, total_, theirs_.count)) {}
+        ref_(expected.shape, mapping.kind.axis),
+        got_(candidate.shape, mapping.axis),
+        total_(mapping.kind.grows ? std::max(tokens.mask.shape[1], ref_.count) : ref_.count),
+        per_row_(std::max<std::int64_t>(element_count(ref_.rest) / tokens.mask.shape[0], 1)),
+        places_(places(mapping, tokens, total_, got_.count)) {}
 
-  [[nodiscard]] const Rows& ours() const { return ours_; }
+  [[nodiscard]] const Rows& ref() const { return ref_; }
 
-  // The candidate's position of an entry, or -1. `source` is that of Holding.
+  // The candidate's position of an entry, or -1. `source` is that of CacheMapping.
   [[nodiscard]] std::int64_t position(std::int64_t other, std::int64_t row,
                                       std::int64_t source) const {
-    const std::int64_t place = places_[batch_row(other)][total_ - ours_.count + row];
-    return place < 0 ? -1 : theirs_.position(source, place);
+    const std::int64_t place = places_[batch_row(other)][total_ - ref_.count + row];
+    return place < 0 ? -1 : got_.position(source, place);
   }
 
   [[nodiscard]] bool is_padding(std::int64_t other, std::int64_t row) const {
-    return holding_.kind.grows &&
-           tokens_.mask.at((batch_row(other) * total_) + total_ - ours_.count + row) == 0;
+    return mapping_.kind.grows &&
+           tokens_.mask.at((batch_row(other) * total_) + total_ - ref_.count + row) == 0;
   }
 
   template <typename Source>
-  [[nodiscard]] double sampled_error(const Tensor& candidate, const Tensor& own,
+  [[nodiscard]] double sampled_error(const Tensor& candidate, const Tensor& expected,
                                      const Source& source) const {
     double error = 0;
     double norm = 0;
-    for (const std::int64_t sample : sample_positions(own.size(), kCacheSamples)) {
-      const std::int64_t other = sample / ours_.count;
-      const std::int64_t row = sample % ours_.count;
+    for (const std::int64_t sample : sample_positions(expected.size(), kCacheSamples)) {
+      const std::int64_t other = sample / ref_.count;
+      const std::int64_t row = sample % ref_.count;
       const std::int64_t at = is_padding(other, row) ? -1 : position(other, row, source(other));
       if (at < 0) continue;
-      const double ours = own.at(ours_.position(other, row));
-      error += std::pow(candidate.at(at) - ours, 2);
-      norm += ours * ours;
+      const double ref = expected.at(ref_.position(other, row));
+      error += std::pow(candidate.at(at) - ref, 2);
+      norm += ref * ref;
     }
     return norm > 0 && std::isfinite(error) ? std::sqrt(error / norm) : 2;
   }
@@ -101,10 +101,10 @@ class Reading {
     return std::min(other / per_row_, std::ssize(places_) - 1);
   }
 
-  const Holding& holding_;
+  const CacheMapping& mapping_;
   const Tokens& tokens_;
-  Rows ours_;
-  Rows theirs_;
+  Rows ref_;
+  Rows got_;
   std::int64_t total_;
   std::int64_t per_row_;
   std::vector<Shape> places_;
@@ -112,12 +112,12 @@ class Reading {
 
 // One way in which an output may hold a state.
 struct Form {
-  Holding holding;
+  CacheMapping mapping;
   Layout layout;
   double error = 2;
 
   [[nodiscard]] std::pair<std::string, std::int64_t> part() const {
-    return {holding.output, layout.offset};
+    return {mapping.output, layout.offset};
   }
 };
 
@@ -140,41 +140,42 @@ class Finder {
       : results_(results), likely_(likely), tokens_(tokens) {}
 
   // The closest reading of a part of `output` that is still free; failing any, the plainest.
-  std::optional<Form> best_form(const OwnState& state, const std::string& output) {
+  std::optional<Form> best_form(const ReferenceState& state, const std::string& output) {
     const Tensor& candidate = results_.at(output);
     if (!is_float(candidate.dtype) || candidate.size() == 0) return std::nullopt;
     std::optional<Form> best;
     for (const int axis : axes(state, output)) {
       for (const bool wraps : {true, false}) {
-        Holding holding{output, state.name, state.kind, axis};
-        holding.wraps = wraps;
-        const Reading reading(holding, candidate, state.tensor, tokens_);
+        CacheMapping mapping{output, state.name, state.kind, axis};
+        mapping.wraps = wraps;
+        const Reading reading(mapping, candidate, state.tensor, tokens_);
         for (const Layout& layout :
-             layouts_in(Rows(candidate.shape, axis).rest, reading.ours().rest)) {
+             layouts_in(Rows(candidate.shape, axis).rest, reading.ref().rest)) {
           if (taken_.contains({output, layout.offset})) continue;
           const double error = reading.sampled_error(
               candidate, state.tensor, [&](std::int64_t other) { return layout.position(other); });
-          if (!best || (error < kRelated && error < 0.9 * best->error))
-            best = {holding, layout, error};
+          if (!best || (error < kUnrelated && error < 0.9 * best->error))
+            best = {mapping, layout, error};
         }
       }
     }
     return best;
   }
 
-  Holding take(Form form, const OwnState& state) {
+  CacheMapping take(Form form, const ReferenceState& state) {
     taken_.insert(form.part());
-    Holding& holding = form.holding;
-    holding.source.resize(element_count(Rows(state.tensor.shape, state.kind.axis).rest));
-    for (std::int64_t i = 0; i < std::ssize(holding.source); ++i)
-      holding.source[i] = form.layout.position(i);
-    if (form.error > kSame && state.kind.grows) fit_channels(holding, state.tensor);
-    return std::move(holding);
+    CacheMapping& mapping = form.mapping;
+    mapping.source.resize(element_count(Rows(state.tensor.shape, state.kind.axis).rest));
+    for (std::int64_t i = 0; i < std::ssize(mapping.source); ++i)
+      mapping.source[i] = form.layout.position(i);
+    if (form.error > kResembles && state.kind.grows) fit_channels(mapping, state.tensor);
+    return std::move(mapping);
   }
 
  private:
   // The reference's own axis, counted from the end, comes first.
-  [[nodiscard]] std::vector<int> axes(const OwnState& state, const std::string& output) const {
+  [[nodiscard]] std::vector<int> axes(const ReferenceState& state,
+                                      const std::string& output) const {
     const auto known = likely_.find(output);
     if (state.kind.axis < 0) return {-1};
     if (known != likely_.end() && known->second >= 0) return {known->second};
@@ -187,38 +188,38 @@ class Finder {
   }
 
   // Within each head, gives each channel the candidate's nearest one, if that explains them all.
-  void fit_channels(Holding& holding, const Tensor& own) const {
-    const Tensor& candidate = results_.at(holding.output);
-    const Floats ours(own);
-    const Floats theirs(candidate);
-    const Reading reading(holding, candidate, own, tokens_);
-    const std::int64_t width = own.shape.back();
-    const std::int64_t per_row = std::ssize(holding.source) / tokens_.mask.shape[0];
+  void fit_channels(CacheMapping& mapping, const Tensor& expected) const {
+    const Tensor& candidate = results_.at(mapping.output);
+    const Floats ref(expected);
+    const Floats got(candidate);
+    const Reading reading(mapping, candidate, expected, tokens_);
+    const std::int64_t width = expected.shape.back();
+    const std::int64_t per_row = std::ssize(mapping.source) / tokens_.mask.shape[0];
     const auto distance = [&](std::int64_t channel, std::int64_t other) {
       double sum = 0;
-      const std::int64_t count = reading.ours().count;
+      const std::int64_t count = reading.ref().count;
       for (std::int64_t row = 0; row < count; row += 1 + (count / kTokensFitted)) {
-        const std::int64_t at = reading.position(channel, row, holding.source[other]);
+        const std::int64_t at = reading.position(channel, row, mapping.source[other]);
         if (at >= 0 && !reading.is_padding(channel, row))
-          sum += std::pow(theirs[at] - ours[reading.ours().position(channel, row)], 2);
+          sum += std::pow(got[at] - ref[reading.ref().position(channel, row)], 2);
       }
       return sum;
     };
-    std::vector<std::int64_t> source = holding.source;
+    std::vector<std::int64_t> source = mapping.source;
     for (std::int64_t channel = 0; channel < per_row; ++channel) {
       Shape head(width);
       std::iota(head.begin(), head.end(), channel / width * width);
       const std::int64_t nearest =
           std::ranges::min(head, {}, [&](std::int64_t other) { return distance(channel, other); });
       for (std::int64_t start = 0; start < std::ssize(source); start += per_row)
-        source[start + channel] = holding.source[start + nearest];
+        source[start + channel] = mapping.source[start + nearest];
     }
     const auto fitted = [&](std::int64_t other) { return source[other]; };
-    if (source == holding.source || std::set(source.begin(), source.end()).size() < source.size() ||
-        reading.sampled_error(candidate, own, fitted) > kSame)
+    if (source == mapping.source || std::set(source.begin(), source.end()).size() < source.size() ||
+        reading.sampled_error(candidate, expected, fitted) > kResembles)
       return;
-    holding.source = std::move(source);
-    holding.permuted = true;
+    mapping.source = std::move(source);
+    mapping.permuted = true;
   }
 
   const TensorMap& results_;
@@ -235,20 +236,21 @@ std::vector<std::string> by_name_first(std::vector<std::string> outputs, const s
 
 }  // namespace
 
-std::vector<Holding> find_holdings(std::span<const OwnState> states,
-                                   const std::vector<std::string>& outputs,
-                                   const TensorMap& results,
-                                   const std::map<std::string, int>& likely, const Tokens& tokens) {
+std::vector<CacheMapping> map_cache(std::span<const ReferenceState> states,
+                                    const std::vector<std::string>& outputs,
+                                    const TensorMap& results,
+                                    const std::map<std::string, int>& likely,
+                                    const Tokens& tokens) {
   Finder finder(results, likely, tokens);
-  std::vector<Holding> holdings;
+  std::vector<CacheMapping> holdings;
   std::set<std::string> placed;
   for (const bool by_value : {true, false}) {
-    for (const OwnState& state : states) {
+    for (const ReferenceState& state : states) {
       for (const std::string& output : by_name_first(outputs, state.name)) {
         if (placed.contains(state.name)) break;
         if (!results.contains(output) || (!by_value && !likely.contains(output))) continue;
         const auto form = finder.best_form(state, output);
-        if (!form || (by_value && form->error > kSame && output != state.name)) continue;
+        if (!form || (by_value && form->error > kResembles && output != state.name)) continue;
         holdings.push_back(finder.take(*form, state));
         placed.insert(state.name);
       }
@@ -257,47 +259,47 @@ std::vector<Holding> find_holdings(std::span<const OwnState> states,
   return holdings;
 }
 
-std::optional<Tensor> read_holding(Holding& holding, const Tensor& candidate, const Tensor& own,
-                                   const Tokens& tokens) {
-  if (holding.axis >= std::ssize(candidate.shape) || holding.source.empty()) return std::nullopt;
-  const Rows rows(candidate.shape, holding.axis);
-  if (element_count(rows.rest) <= std::ranges::max(holding.source) || rows.count == 0 ||
-      element_count(Rows(own.shape, holding.kind.axis).rest) != std::ssize(holding.source))
+std::optional<Tensor> read_cache(CacheMapping& mapping, const Tensor& candidate,
+                                 const Tensor& expected, const Tokens& tokens) {
+  if (mapping.axis >= std::ssize(candidate.shape) || mapping.source.empty()) return std::nullopt;
+  const Rows rows(candidate.shape, mapping.axis);
+  if (element_count(rows.rest) <= std::ranges::max(mapping.source) || rows.count == 0 ||
+      element_count(Rows(expected.shape, mapping.kind.axis).rest) != std::ssize(mapping.source))
     return std::nullopt;
-  const auto source = [&](std::int64_t other) { return holding.source[other]; };
-  if (!holding.settled && holding.kind.grows && rows.count != tokens.mask.shape[1]) {
+  const auto source = [&](std::int64_t other) { return mapping.source[other]; };
+  if (!mapping.settled && mapping.kind.grows && rows.count != tokens.mask.shape[1]) {
     const double kept =
-        Reading(holding, candidate, own, tokens).sampled_error(candidate, own, source);
-    holding.wraps = !holding.wraps;
+        Reading(mapping, candidate, expected, tokens).sampled_error(candidate, expected, source);
+    mapping.wraps = !mapping.wraps;
     const double other =
-        Reading(holding, candidate, own, tokens).sampled_error(candidate, own, source);
-    if (!(other < kSame && other < kept / 2)) holding.wraps = !holding.wraps;
-    holding.settled = std::min(kept, other) < kSame && std::max(kept, other) > kRelated;
+        Reading(mapping, candidate, expected, tokens).sampled_error(candidate, expected, source);
+    if (!(other < kResembles && other < kept / 2)) mapping.wraps = !mapping.wraps;
+    mapping.settled = std::min(kept, other) < kResembles && std::max(kept, other) > kUnrelated;
   }
-  const Reading reading(holding, candidate, own, tokens);
-  std::vector<float> values = Floats(own).copy();
-  for (std::int64_t other = 0; other < std::ssize(holding.source); ++other) {
-    for (std::int64_t row = 0; row < reading.ours().count; ++row) {
+  const Reading reading(mapping, candidate, expected, tokens);
+  std::vector<float> values = Floats(expected).copy();
+  for (std::int64_t other = 0; other < std::ssize(mapping.source); ++other) {
+    for (std::int64_t row = 0; row < reading.ref().count; ++row) {
       const std::int64_t at = reading.position(other, row, source(other));
       if (at >= 0)
-        values[reading.ours().position(other, row)] = static_cast<float>(candidate.at(at));
+        values[reading.ref().position(other, row)] = static_cast<float>(candidate.at(at));
     }
   }
-  return make_tensor(own.shape, std::move(values));
+  return make_tensor(expected.shape, std::move(values));
 }
 
-RowChanges changed_rows(const Holding& holding, const Tensor& past, const Tensor& present,
+RowChanges changed_rows(const CacheMapping& mapping, const Tensor& past, const Tensor& present,
                         const Tokens& tokens) {
   RowChanges changes;
-  if (!holding.kind.grows || past.dtype != present.dtype ||
+  if (!mapping.kind.grows || past.dtype != present.dtype ||
       past.shape.size() != present.shape.size())
     return changes;
-  const Rows before(past.shape, holding.axis);
-  const Rows after(present.shape, holding.axis);
+  const Rows before(past.shape, mapping.axis);
+  const Rows after(present.shape, mapping.axis);
   if (before.rest != after.rest) return changes;
   const std::int64_t total = tokens.mask.shape[1];
-  const auto was = places(holding, tokens, total - tokens.added, before.count);
-  const auto is = places(holding, tokens, total, after.count);
+  const auto was = places(mapping, tokens, total - tokens.added, before.count);
+  const auto is = places(mapping, tokens, total, after.count);
   const std::int64_t bytes = dtype_bytes(past.dtype);
   const std::int64_t size = element_count(after.rest);
   for (std::int64_t other = 0; other < size; other += after.inner) {
@@ -315,7 +317,7 @@ RowChanges changed_rows(const Holding& holding, const Tensor& past, const Tensor
         changes.earlier |= !kept(was[row][token], is[row][token]);
     }
     for (std::int64_t spare = 0; spare < after.count && before.count == after.count; ++spare) {
-      if (!used[spare] && holding.wraps && !kept(spare, spare) &&
+      if (!used[spare] && mapping.wraps && !kept(spare, spare) &&
           present.at(after.position(other, spare)) != 0)
         changes.stray.insert(spare);
     }

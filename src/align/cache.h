@@ -16,14 +16,14 @@
 namespace driftline {
 
 // One tensor of the reference's cache, after the prefill.
-struct OwnState {
+struct ReferenceState {
   std::string name;
   StateKind kind;
   Tensor tensor;
 };
 
 // Where the candidate holds one tensor of the reference's cache.
-struct Holding {
+struct CacheMapping {
   std::string output;  // the candidate's
   std::string name;    // the reference's
   StateKind kind;
@@ -44,21 +44,21 @@ struct Tokens {
 
 // `likely` are the outputs that are a cache for certain, with their axis of rows if that is known
 // and -1 if not. Where values cannot pair those, names and order do.
-std::vector<Holding> find_holdings(std::span<const OwnState> states,
-                                   const std::vector<std::string>& outputs,
-                                   const TensorMap& results,
-                                   const std::map<std::string, int>& likely, const Tokens& tokens);
+std::vector<CacheMapping> map_cache(std::span<const ReferenceState> states,
+                                    const std::vector<std::string>& outputs,
+                                    const TensorMap& results,
+                                    const std::map<std::string, int>& likely, const Tokens& tokens);
 
-// The candidate's values in place of `own`, which is the whole tensor or its last rows. What the
-// candidate does not hold keeps its value. Empty if the shape no longer fits.
-std::optional<Tensor> read_holding(Holding& holding, const Tensor& candidate, const Tensor& own,
-                                   const Tokens& tokens);
+// The candidate's values in place of `expected`, which is the whole tensor or its last rows. What
+// the candidate does not hold keeps its value. Empty if the shape no longer fits.
+std::optional<Tensor> read_cache(CacheMapping& mapping, const Tensor& candidate,
+                                 const Tensor& expected, const Tokens& tokens);
 
 struct RowChanges {
   bool earlier = false;          // a row of an earlier token changed
   std::set<std::int64_t> stray;  // rows of no token that were written
 };
-RowChanges changed_rows(const Holding& holding, const Tensor& past, const Tensor& present,
+RowChanges changed_rows(const CacheMapping& mapping, const Tensor& past, const Tensor& present,
                         const Tokens& tokens);
 
 }  // namespace driftline

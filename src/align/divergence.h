@@ -9,10 +9,10 @@
 namespace driftline {
 
 struct Divergence {
-  Pair end;        // the candidate's tensor
-  Tensor own;      // what the reference makes of the candidate's inputs
-  Change context;  // those inputs, where they are not pinned
-  Judgement judgement;
+  Pair end;         // the candidate's tensor
+  Tensor expected;  // what the reference makes of the candidate's inputs
+  Change context;   // those inputs, where they are not pinned
+  Agreement agreement;
   double uncertainty = 0;
 
   // What lies between the last agreeing tensors and the end, on each side. With no arithmetic

@@ -57,21 +57,21 @@ std::vector<Layout> rearrangements(const Shape& candidate, const Shape& referenc
   const std::int64_t size = element_count(candidate);
   if (size != element_count(reference)) return {};
   std::vector<Layout> layouts{{{size}, {1}}};
-  const Shape theirs = squeezed(candidate);
-  const Shape ours = squeezed(reference);
-  const bool ours_finer = ours.size() > theirs.size();
-  const Shape& fine = ours_finer ? ours : theirs;
+  const Shape actual = squeezed(candidate);
+  const Shape expected = squeezed(reference);
+  const bool ours_finer = expected.size() > actual.size();
+  const Shape& fine = ours_finer ? expected : actual;
   if (size == 0 || fine.size() > kMostAxes) return layouts;
   std::vector<int> order(fine.size());
   std::iota(order.begin(), order.end(), 0);
   while (std::ranges::next_permutation(order).found && layouts.size() < kMostLayouts) {
     const Shape moved = reordered(fine, order);
-    if (!refines(moved, ours_finer ? theirs : ours)) continue;
+    if (!refines(moved, ours_finer ? actual : expected)) continue;
     if (!ours_finer) {
-      layouts.push_back({moved, reordered(row_major_strides(theirs), order)});
+      layouts.push_back({moved, reordered(row_major_strides(actual), order)});
       continue;
     }
-    Layout& layout = layouts.emplace_back(Layout{ours, ours});
+    Layout& layout = layouts.emplace_back(Layout{expected, expected});
     const Shape strides = row_major_strides(moved);
     for (std::size_t i = 0; i < order.size(); ++i) layout.strides[order[i]] = strides[i];
   }
@@ -85,10 +85,11 @@ std::vector<Layout> broadcasts(const Shape& candidate, const Shape& reference) {
   const Shape strides = row_major_strides(candidate);
   Layout layout{reference, Shape(reference.size(), 0)};
   for (std::size_t back = 1; back <= std::min(candidate.size(), reference.size()); ++back) {
-    const std::int64_t theirs = candidate[candidate.size() - back];
-    const std::int64_t ours = reference[reference.size() - back];
-    if (theirs != ours && theirs != 1 && ours != 1) return {};
-    if (theirs == ours) layout.strides[reference.size() - back] = strides[candidate.size() - back];
+    const std::int64_t actual = candidate[candidate.size() - back];
+    const std::int64_t expected = reference[reference.size() - back];
+    if (actual != expected && actual != 1 && expected != 1) return {};
+    if (actual == expected)
+      layout.strides[reference.size() - back] = strides[candidate.size() - back];
   }
   return {layout};
 }

@@ -14,11 +14,6 @@ constexpr std::size_t kOptionsEach = 5;
 constexpr std::size_t kOptionsPaired = 4;
 constexpr std::size_t kMostValues = 48;
 
-// A stand-in that leaves less than this share of the error has found one of several faults.
-constexpr double kPartial = 0.85;
-// Any small tensor would leave about 1, so leaving this much shows nothing.
-constexpr double kGross = 0.6;
-
 }  // namespace
 
 struct Localizer::Search {
@@ -37,31 +32,32 @@ Divergence Localizer::compare(const Pair& end, const std::vector<Pair>& given) c
   };
   for (const auto& [value, pair] : paired_) start_from(pair);
   std::ranges::for_each(given, start_from);
-  found.own = at_.replay.evaluate(end.value, found.context);
+  found.expected = at_.replay.evaluate(end.value, found.context);
   found.operations = at_.replay.span(end.value, found.context);
   found.nodes = at_.window.span(end.name, starts);
   found.uncertainty = at_.window.uncertainty(found.nodes);
-  found.judgement =
-      at_.judge.judge(end.value, found.own, end.tensor, found.uncertainty, found.context);
+  found.agreement =
+      at_.judge.judge(end.value, found.expected, end.tensor, found.uncertainty, found.context);
   return found;
 }
 
 void Localizer::explain(const Pair& end, int reader, bool faint) {
   std::vector<Pair> given;
   Divergence found = compare(end, given);
-  while (!found.judgement.agrees()) {
+  while (!found.agreement.agrees()) {
     const std::optional<Trial> trial = best_substitution(found);
     if (!trial) {
       found.reader = reader;
       found.faint = faint;
-      // A value that is pinned and still loose is one that the walk gave up holding the past of.
+      // A value that is pinned and still unconfirmed is one that the walk gave up holding the past
+      // of.
       const auto lose_place = [&](ValueId value) {
-        const Trail& trail = at_.trails[value];
-        if (!trail.loose || !at_.replay.is_pinned(value) || found.context.values.contains(value) ||
-            trail.depth < 2)
+        const Provenance& state = at_.provenance[value];
+        if (!state.unconfirmed || !at_.replay.is_pinned(value) ||
+            found.context.values.contains(value) || state.depth < 2)
           return;
-        if (found.local || trail.origin < found.operations[0])
-          found.operations.insert(found.operations.begin(), trail.origin);
+        if (found.local || state.origin < found.operations[0])
+          found.operations.insert(found.operations.begin(), state.origin);
         found.local = false;
       };
       lose_place(end.value);
@@ -79,24 +75,25 @@ void Localizer::explain(const Pair& end, int reader, bool faint) {
     }
     found = compare(end, given);
   }
-  if (is_loose(end.value)) paired_.emplace(end.value, end);
+  if (is_unconfirmed(end.value)) paired_.emplace(end.value, end);
 }
 
 std::vector<Pair> Localizer::options(const Search& search, ValueId value, std::size_t most) {
   const Divergence& found = search.found;
-  const Tensor own = at_.replay.evaluate(value, found.context);
+  const Tensor expected = at_.replay.evaluate(value, found.context);
   // The end cannot stand in for what it is made from, unless that step changes nothing.
   const Operation& last = *at_.graph.producer(found.end.value);
   const bool same = std::ranges::count(last.inputs, value) > 0 &&
-                    (last.is_movement() || identical(own, found.own));
+                    (last.is_data_movement() || identical(expected, found.expected));
   const std::string end_source = at_.window.source_of(found.end.name);
   std::vector<Pair> pairs;
-  for (const Guess& guess : at_.matcher.guesses(value, own, search.names, is_loose(value))) {
+  for (const Guess& guess :
+       at_.matcher.guesses(value, expected, search.names, is_unconfirmed(value))) {
     if (pairs.size() == most) break;
     if (!same && at_.window.source_of(guess.name) == end_source) continue;
-    Pair pair = at_.matcher.pair(value, own, guess);
-    if (!is_loose(value) &&
-        (at_.judge.distance(value, own, pair.tensor) == 0 || is_miswired(pair, found)))
+    Pair pair = at_.matcher.pair(value, expected, guess);
+    if (!is_unconfirmed(value) &&
+        (at_.judge.distance(value, expected, pair.tensor) == 0 || is_miswired(pair, found)))
       continue;
     pairs.push_back(std::move(pair));
   }
@@ -115,8 +112,8 @@ bool Localizer::is_miswired(const Pair& pair, const Divergence& found) const {
     root = *std::ranges::find_if(inputs,
                                  [&](ValueId input) { return at_.graph.is_activation(input); });
   }
-  const Tensor own = at_.replay.evaluate(root, found.context);
-  const auto guesses = at_.matcher.guesses(root, own, {&source, 1}, true);
+  const Tensor expected = at_.replay.evaluate(root, found.context);
+  const auto guesses = at_.matcher.guesses(root, expected, {&source, 1}, true);
   return guesses.empty() || guesses[0].error > 0;
 }
 
@@ -129,8 +126,8 @@ bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
   const auto result = at_.replay.attempt(found.end.value, change);
   if (!result) return false;
   const double error = at_.judge.distance(found.end.value, *result, found.end.tensor);
-  const double before = found.judgement.error;
-  if (!(error < std::min(kPartial * before, kGross)) && !(subtle && error < 1.05 * before))
+  const double before = found.agreement.error;
+  if (!(error < std::min(kPartialCure * before, kNoCure)) && !(subtle && error < 1.05 * before))
     return false;
   std::set<std::string> starts;
   for (const Pair& pair : pairs) starts.insert(pair.name);
@@ -141,7 +138,7 @@ bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
                           .judge(found.end.value, *result, found.end.tensor,
                                  at_.window.uncertainty(between), change)
                           .agrees();
-  if (!clears && !is_loose(found.end.value)) return false;
+  if (!clears && !is_unconfirmed(found.end.value)) return false;
   if (clears || !search.best || error < 0.5 * search.best->error)
     search.best = {std::move(pairs), error, clears};
   return clears;
@@ -149,10 +146,12 @@ bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
 
 std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& found) {
   // Where the reference only moves values, the fault is here unless the candidate computes.
-  const auto moves = [&](int index) { return onnx::is_movement(at_.window.flow().node(index)); };
+  const auto moves = [&](int index) {
+    return onnx::is_data_movement(at_.window.flow().node(index));
+  };
   const bool only_moves =
       std::ranges::all_of(found.nodes, moves) || at_.window.is_matched(found.end.name);
-  if (!is_loose(found.end.value) && only_moves) return std::nullopt;
+  if (!is_unconfirmed(found.end.value) && only_moves) return std::nullopt;
   if (only_lacks_past(found)) return std::nullopt;
   Search search{found, {found.end.name}};
   for (const int index : std::views::reverse(found.nodes)) {
@@ -198,11 +197,11 @@ bool Localizer::try_singly(Search& search) {
       bool closest = true;
       for (const Pair& pair : options(search, value, kOptionsEach)) {
         bool subtle = false;
-        if (std::exchange(closest, false) && is_loose(value) &&
+        if (std::exchange(closest, false) && is_unconfirmed(value) &&
             !at_.window.is_matched(at_.window.source_of(pair.name))) {
           const double distance =
               at_.judge.distance(value, at_.replay.evaluate(value, found.context), pair.tensor);
-          subtle = distance < 0.1 * std::min(found.judgement.error, 1.0);
+          subtle = distance < 0.1 * std::min(found.agreement.error, 1.0);
         }
         if (try_out(search, {pair}, subtle)) return true;
       }

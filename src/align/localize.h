@@ -16,11 +16,11 @@
 namespace driftline {
 
 // What the walk knows of each activation.
-struct Trail {
-  bool loose = false;  // made by arithmetic that no candidate tensor has confirmed
-  int depth = 0;       // products on the longest such path to it
-  int level = 0;       // where it is expected in the candidate
-  int origin = -1;     // the operation that starts that path
+struct Provenance {
+  bool unconfirmed = false;  // made by arithmetic that no candidate tensor has confirmed
+  int depth = 0;             // matmuls on the longest such path to it
+  int level = 0;             // where it is expected in the candidate
+  int origin = -1;           // the operation that starts that path
 };
 
 struct Alignment {
@@ -30,7 +30,7 @@ struct Alignment {
   Judge& judge;
   Window& window;
   Matcher& matcher;
-  std::vector<Trail> trails;
+  std::vector<Provenance> provenance;
 };
 
 class Localizer {
@@ -41,7 +41,7 @@ class Localizer {
   // Reports each fault behind `end`. `reader` is the operation that led to it, or -1.
   void explain(const Pair& end, int reader, bool faint = false);
 
-  // The loose values that were paired on the way.
+  // The unconfirmed values that were paired on the way.
   [[nodiscard]] const std::map<ValueId, Pair>& paired() const { return paired_; }
 
  private:
@@ -53,8 +53,8 @@ class Localizer {
   struct Search;
 
   [[nodiscard]] Divergence compare(const Pair& end, const std::vector<Pair>& given) const;
-  [[nodiscard]] bool is_loose(ValueId value) const {
-    return at_.trails[value].loose && !at_.replay.is_pinned(value);
+  [[nodiscard]] bool is_unconfirmed(ValueId value) const {
+    return at_.provenance[value].unconfirmed && !at_.replay.is_pinned(value);
   }
   std::optional<Trial> best_substitution(const Divergence& found);
   [[nodiscard]] bool only_lacks_past(const Divergence& found) const;

@@ -9,20 +9,18 @@ namespace driftline {
 namespace {
 
 constexpr int kSamples = 64;
-constexpr double kClose = 0.05;
 constexpr std::size_t kMostJudged = 3;
-constexpr double kUnrelated = 0.5;
 constexpr double kFar = 1e9;
 
-double sample_error(std::span<const double> ours, std::span<const double> theirs, bool masked) {
+double sample_error(std::span<const double> ref, std::span<const double> got, bool masked) {
   double error = 0;
   double norm = 0;
-  for (std::size_t i = 0; i < ours.size(); ++i) {
-    if (masked && ours[i] <= kMaskFill && theirs[i] <= kMaskFill) continue;
-    if (std::isfinite(ours[i] - theirs[i])) {
-      error += (ours[i] - theirs[i]) * (ours[i] - theirs[i]);
-      norm += ours[i] * ours[i];
-    } else if (ours[i] != theirs[i] && !(std::isnan(ours[i]) && std::isnan(theirs[i]))) {
+  for (std::size_t i = 0; i < ref.size(); ++i) {
+    if (masked && ref[i] <= kMaskFill && got[i] <= kMaskFill) continue;
+    if (std::isfinite(ref[i] - got[i])) {
+      error += (ref[i] - got[i]) * (ref[i] - got[i]);
+      norm += ref[i] * ref[i];
+    } else if (ref[i] != got[i] && !(std::isnan(ref[i]) && std::isnan(got[i]))) {
       return kFar;
     }
   }
@@ -56,30 +54,30 @@ std::int64_t Matcher::before_sorting(std::int64_t position, std::int64_t block) 
   return position + ((order_[place] - place) * block);
 }
 
-std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& own,
+std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
                                     std::span<const std::string> names, bool parts) const {
-  std::vector<std::int64_t> positions = sample_positions(own.size(), kSamples);
-  if (const auto padded = judge_.padded(own.shape); !padded.empty()) {
+  std::vector<std::int64_t> positions = sample_positions(expected.size(), kSamples);
+  if (const auto padded = judge_.padded(value, expected.shape); !padded.empty()) {
     std::erase_if(positions, [&](std::int64_t position) { return padded[position] != 0; });
   }
-  std::vector<double> ours(positions.size());
-  std::ranges::transform(positions, ours.begin(),
-                         [&](std::int64_t position) { return own.at(position); });
-  const std::int64_t block = block_of(own.shape);
+  std::vector<double> ref(positions.size());
+  std::ranges::transform(positions, ref.begin(),
+                         [&](std::int64_t position) { return expected.at(position); });
+  const std::int64_t block = block_of(expected.shape);
   std::vector<Guess> found;
-  std::vector<double> theirs(positions.size());
+  std::vector<double> got(positions.size());
   for (const std::string& name : names) {
     const Tensor* tensor = window_.stepper().find(name);
-    if (tensor == nullptr || is_float(tensor->dtype) != is_float(own.dtype)) continue;
-    const bool whole = tensor->size() == own.size();
+    if (tensor == nullptr || is_float(tensor->dtype) != is_float(expected.dtype)) continue;
+    const bool whole = tensor->size() == expected.size();
     if (!whole && !parts) continue;
-    for (Layout& layout :
-         whole ? rearrangements(tensor->shape, own.shape) : slices(tensor->shape, own.shape)) {
+    for (Layout& layout : whole ? rearrangements(tensor->shape, expected.shape)
+                                : slices(tensor->shape, expected.shape)) {
       const auto error = [&](bool unsorted) {
-        std::ranges::transform(positions, theirs.begin(), [&](std::int64_t position) {
+        std::ranges::transform(positions, got.begin(), [&](std::int64_t position) {
           return tensor->at(layout.position(unsorted ? before_sorting(position, block) : position));
         });
-        return sample_error(ours, theirs, graph_.values[value].feeds_softmax);
+        return sample_error(ref, got, graph_.values[value].feeds_softmax);
       };
       if (block > 0) found.push_back({name, layout, error(true), true});
       const double as_it_is = error(false);
@@ -88,7 +86,8 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& own,
   }
   // After a gross fault nothing is close, and the order of `names` is the better guide.
   std::ranges::stable_sort(found, {}, [](const Guess& guess) {
-    return guess.error < kUnrelated ? guess.error : static_cast<double>(guess.layout.shape.size());
+    return guess.error < kRankedByValue ? guess.error
+                                        : static_cast<double>(guess.layout.shape.size());
   });
   // A tensor and its rearranged copies give the same reading. Tensors that merely tie do not.
   std::set<std::pair<std::string, double>> seen;
@@ -98,12 +97,12 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& own,
   return found;
 }
 
-Pair Matcher::pair(ValueId value, const Tensor& own, const Guess& guess) const {
-  const Tensor tensor = guess.layout.apply(*window_.stepper().find(guess.name), own.shape);
+Pair Matcher::pair(ValueId value, const Tensor& expected, const Guess& guess) const {
+  const Tensor tensor = guess.layout.apply(*window_.stepper().find(guess.name), expected.shape);
   if (!guess.unsorted) return {value, guess.name, guess.layout, tensor};
   const Tensor rows = contiguous(tensor);
   const NewTensor sorted = allocate_tensor(rows.dtype, rows.shape);
-  const std::int64_t block = block_of(own.shape);
+  const std::int64_t block = block_of(expected.shape);
   const std::int64_t width = dtype_bytes(rows.dtype);
   for (std::int64_t start = 0; start < rows.size(); start += block) {
     std::copy_n(rows.data + (before_sorting(start, block) * width), block * width,
@@ -112,13 +111,14 @@ Pair Matcher::pair(ValueId value, const Tensor& own, const Guess& guess) const {
   return {value, guess.name, guess.layout, sorted.tensor};
 }
 
-std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level, const Pair* given) {
+std::optional<Match> Matcher::find(ValueId value, const Tensor& expected, int level,
+                                   const Pair* given) {
   const Change change = given != nullptr ? Change().with(given->value, given->tensor) : Change();
   const auto starts = given != nullptr ? std::set{given->name} : std::set<std::string>();
   // Where values cannot tell tensors apart, as when all are NaN, the place decides.
   std::vector<std::pair<int, std::string>> ranked;
   for (const std::string& name : window_.activations()) {
-    if (window_.stepper().find(name)->size() < own.size()) continue;
+    if (window_.stepper().find(name)->size() < expected.size()) continue;
     ranked.emplace_back((2 * std::abs(window_.flow().value(name).level - level)) +
                             (window_.is_matched(name) ? 1 : 0),
                         name);
@@ -129,15 +129,15 @@ std::optional<Match> Matcher::find(ValueId value, const Tensor& own, int level, 
   for (auto& [rank, name] : ranked) names.push_back(std::move(name));
 
   const double close =
-      std::clamp(kCoarseMargin * window_.largest_uncertainty(), kClose, kUnrelated);
+      std::clamp(kCoarseMargin * window_.largest_uncertainty(), kCloseMatch, kRankedByValue);
   std::optional<Match> nearest;
   std::size_t judged = 0;
-  for (const Guess& guess : guesses(value, own, names, true)) {
+  for (const Guess& guess : guesses(value, expected, names, true)) {
     if (guess.error > close || ++judged > kMostJudged) break;
-    Match match{pair(value, own, guess)};
-    match.judgement = judge_.judge(value, own, match.pair.tensor,
+    Match match{pair(value, expected, guess)};
+    match.agreement = judge_.judge(value, expected, match.pair.tensor,
                                    window_.uncertainty(window_.span(guess.name, starts)), change);
-    if (match.judgement.agrees()) return match;
+    if (match.agreement.agrees()) return match;
     if (!nearest) nearest = std::move(match);
   }
   return nearest;

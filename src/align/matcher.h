@@ -19,7 +19,7 @@ struct Guess {
 
 struct Match {
   Pair pair;
-  Judgement judgement;
+  Agreement agreement;
 };
 
 class Matcher {
@@ -29,14 +29,15 @@ class Matcher {
 
   // Readings of the named tensors, closest first; ties keep the order of `names`. Readings with
   // the same samples count once. With `parts`, wider tensors are tried as fused projections.
-  [[nodiscard]] std::vector<Guess> guesses(ValueId value, const Tensor& own,
+  [[nodiscard]] std::vector<Guess> guesses(ValueId value, const Tensor& expected,
                                            std::span<const std::string> names, bool parts) const;
 
-  [[nodiscard]] Pair pair(ValueId value, const Tensor& own, const Guess& guess) const;
+  [[nodiscard]] Pair pair(ValueId value, const Tensor& expected, const Guess& guess) const;
 
-  // The tensor that agrees with `own`, or failing that the nearest one that comes close. `level`
-  // is where the value is expected, and `given` a stand-in that `own` was computed from.
-  std::optional<Match> find(ValueId value, const Tensor& own, int level,
+  // The tensor that agrees with `expected`, or failing that the nearest one that comes close.
+  // `level` is where the value is expected, and `given` a stand-in that `expected` was computed
+  // from.
+  std::optional<Match> find(ValueId value, const Tensor& expected, int level,
                             const Pair* given = nullptr);
 
   // The reference now holds groups of `group` rows in that order, as for attention within windows.

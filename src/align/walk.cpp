@@ -12,11 +12,10 @@
 namespace driftline {
 namespace {
 
-// Fused attention hides three products; one more loose product means a fault.
+// Fused attention hides three matmuls; one more unconfirmed matmul means a fault.
 constexpr int kPatience = 4;
-// The past of a loose value is held for this many levels.
+// The past of an unconfirmed value is held for this many levels.
 constexpr int kMemory = 12;
-constexpr double kMostDilution = 200;
 constexpr std::size_t kMostFollowers = 4;
 constexpr std::size_t kMostStandIns = 8;
 constexpr std::size_t kMostEarlierValues = 8;
@@ -24,14 +23,14 @@ constexpr std::size_t kMostEarlierValues = 8;
 class Walk {
  public:
   Walk(Alignment& alignment, std::span<const OutputPair> outputs, const DivergenceHandler& handler,
-       Surveyor* surveyor)
+       ChartRecorder* recorder)
       : at_(alignment),
         graph_(alignment.graph),
         outputs_(outputs),
         handler_(handler),
-        surveyor_(surveyor),
+        recorder_(recorder),
         done_(graph_.operations.size()) {
-    at_.trails.assign(graph_.values.size(), {});
+    at_.provenance.assign(graph_.values.size(), {});
     for (const OutputPair& output : outputs) compared_.insert(output.value);
   }
 
@@ -41,7 +40,7 @@ class Walk {
       const Operation& operation = graph_.operations[index];
       if (!graph_.is_activation(operation.outputs[0])) continue;
       levels[graph_.values[operation.outputs[0]].level].push_back(index);
-      summary_.operations += operation.is_movement() ? 0 : 1;
+      summary_.operations += operation.is_data_movement() ? 0 : 1;
     }
     start_from_inputs();
     for (const auto& [level, operations] : levels) {
@@ -63,10 +62,11 @@ class Walk {
   void start_from_inputs() {
     for (ValueId value = 0; value < std::ssize(graph_.values); ++value) {
       if (graph_.values[value].kind != Value::Kind::input || !graph_.is_activation(value)) continue;
-      const Tensor own = at_.replay.evaluate(value);
-      at_.replay.pin(value, own);
+      const Tensor expected = at_.replay.evaluate(value);
+      at_.replay.pin(value, expected);
       open_.insert(value);
-      if (const auto match = at_.matcher.find(value, own, 0); match && match->judgement.agrees())
+      if (const auto match = at_.matcher.find(value, expected, 0);
+          match && match->agreement.agrees())
         at_.window.mark_matched(match->pair.name, value);
     }
   }
@@ -86,16 +86,16 @@ class Walk {
     const Operation& operation = graph_.operations[index];
     done_[index] = true;
     note_reordering(operation);
-    Trail trail{.origin = index};
+    Provenance state{.origin = index};
     for (const ValueId input : operation.inputs) {
-      const Trail& before = at_.trails[input];
-      trail.level = std::max(trail.level, before.level);
-      if (before.loose && (!trail.loose || before.depth > trail.depth))
-        trail = {true, before.depth, trail.level, before.origin};
+      const Provenance& before = at_.provenance[input];
+      state.level = std::max(state.level, before.level);
+      if (before.unconfirmed && (!state.unconfirmed || before.depth > state.depth))
+        state = {true, before.depth, state.level, before.origin};
     }
-    trail.loose |= !operation.is_movement();
-    trail.level += operation.is_product() ? 1 : 0;
-    trail.depth += operation.is_product() ? 1 : 0;
+    state.unconfirmed |= !operation.is_data_movement();
+    state.level += operation.is_matmul() ? 1 : 0;
+    state.depth += operation.is_matmul() ? 1 : 0;
     std::vector<ValueId> wanted;
     for (const ValueId value : operation.outputs) {
       if (at_.replay.is_pinned(value) ||
@@ -103,17 +103,17 @@ class Walk {
         continue;
       at_.replay.drop(value);
       near_.erase(value);
-      at_.trails[value] = trail;
+      at_.provenance[value] = state;
       open_.insert(value);
-      if (trail.loose && !at_.patterns.inner.contains(value)) wanted.push_back(value);
+      if (state.unconfirmed && !at_.patterns.inner.contains(value)) wanted.push_back(value);
     }
     if (wanted.empty()) return;
-    at_.window.advance_to(trail.level + 1);
+    at_.window.advance_to(state.level + 1);
     const std::vector<Tensor> results = at_.replay.evaluate(wanted);
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       at_.replay.hold(wanted[i], results[i]);
-      const auto match = at_.matcher.find(wanted[i], results[i], trail.level);
-      if (match && match->judgement.agrees()) {
+      const auto match = at_.matcher.find(wanted[i], results[i], state.level);
+      if (match && match->agreement.agrees()) {
         accept(*match, results[i]);
       } else if (match && !at_.window.is_matched(at_.window.source_of(match->pair.name))) {
         near_[wanted[i]] = *match;
@@ -121,7 +121,7 @@ class Walk {
     }
   }
 
-  void accept(const Match& match, const Tensor& own) {
+  void accept(const Match& match, const Tensor& expected) {
     const ValueId value = match.pair.value;
     // A slight fault can sink below the floor of a later point. It shows in that the candidate's
     // own tensor explains that point much better than the reference's does.
@@ -129,11 +129,11 @@ class Walk {
     for (const int index : near_.empty() ? std::vector<int>() : at_.replay.span(value)) {
       for (const ValueId input : graph_.operations[index].inputs) {
         const auto near = near_.extract(input);
-        const double error = match.judgement.error;
+        const double error = match.agreement.error;
         // A large difference that leaves only rounding is a rewrite, such as a bias under a
         // softmax.
-        if (!near || error < 2 * match.judgement.floor ||
-            near.mapped().judgement.error > kMostDilution * error)
+        if (!near || error < 2 * match.agreement.floor ||
+            near.mapped().agreement.error > kMostDilution * error)
           continue;
         const auto result =
             at_.replay.attempt(value, Change().with(input, near.mapped().pair.tensor));
@@ -143,50 +143,53 @@ class Walk {
     }
     for (const auto& [paired, pair] : localizer.paired()) align(pair, pair.tensor);
     realigned_ |= !localizer.paired().empty();
-    survey(match, own);
-    align(match.pair, continuation(match, own));
+    survey(match, expected);
+    align(match.pair, continuation(match, expected));
     summary_.confirmed.insert(graph_.values[value].producer);
+    if (match.agreement.vacuous && summary_.vacuous < 0) summary_.vacuous = value;
   }
 
-  void survey(const Match& match, const Tensor& own) {
-    if (surveyor_ == nullptr) return;
-    surveyor_->note({match.pair.value, match.pair.name, own, match.pair.tensor, Standing::agrees,
-                     match.judgement.floor, match.judgement.excess, at_.judge.padded(own.shape)});
+  void survey(const Match& match, const Tensor& expected) {
+    if (recorder_ == nullptr) return;
+    recorder_->note({match.pair.value, match.pair.name, expected, match.pair.tensor,
+                     Standing::agrees, match.agreement.floor, match.agreement.excess,
+                     at_.judge.padded(match.pair.value, expected.shape)});
   }
 
   // The tensor to continue from: the candidate's, except at padded tokens where the two disagree.
   // Keeping the reference's there lets any effect on real tokens show later. But a padded token
   // may have no key to attend to, and any finite result of that is as good as another.
-  [[nodiscard]] Tensor continuation(const Match& match, const Tensor& own) const {
+  [[nodiscard]] Tensor continuation(const Match& match, const Tensor& expected) const {
     const bool masked = graph_.values[match.pair.value].feeds_softmax;
-    if (!match.judgement.only_padding && !masked) return match.pair.tensor;
-    const std::vector<std::uint8_t> padded = at_.judge.padded(own.shape);
+    if (!match.agreement.only_padding && !masked) return match.pair.tensor;
+    const std::vector<std::uint8_t> padded = at_.judge.padded(match.pair.value, expected.shape);
     if (padded.empty()) return match.pair.tensor;
-    if (!is_float(own.dtype)) return own;
+    if (!is_float(expected.dtype)) return expected;
     const bool attends = std::ranges::any_of(at_.replay.span(match.pair.value), [&](int index) {
       return graph_.operations[index].is({"softmax", "safe_softmax"});
     });
     std::vector<float> merged = Floats(match.pair.tensor).copy();
-    const Floats ours(own);
-    for (std::int64_t i = 0; i < ours.size(); ++i) {
+    const Floats ref(expected);
+    for (std::int64_t i = 0; i < ref.size(); ++i) {
       if (padded[i] == 0) continue;
       if (attends) {
         merged[i] = std::isfinite(merged[i]) ? merged[i] : 0;
-      } else if (match.judgement.only_padding || ours[i] <= kMaskFill) {
+      } else if (match.agreement.only_padding || ref[i] <= kMaskFill) {
         merged[i] =
-            ours[i];  // a row of minus infinity would give NaN, and the reference's fill does not
+            ref[i];  // a row of minus infinity would give NaN, and the reference's fill does not
       }
     }
-    return make_tensor(own.shape, std::move(merged));
+    return make_tensor(expected.shape, std::move(merged));
   }
 
   void align(const Pair& pair, const Tensor& tensor) {
     at_.replay.pin(pair.value, tensor);
     at_.window.mark_matched(pair.name, pair.value);
-    Trail& trail = at_.trails[pair.value];
+    summary_.matched.emplace(pair.name, Pair{pair.value, pair.name, pair.layout});
+    Provenance& state = at_.provenance[pair.value];
     // A few integers can agree by chance, so they say nothing of the place.
     const bool telling = is_float(tensor.dtype) && tensor.size() >= 16;
-    trail = {.level = telling ? at_.window.flow().value(pair.name).level : trail.level};
+    state = {.level = telling ? at_.window.flow().value(pair.name).level : state.level};
   }
 
   // Drops values that nothing still to run reads from the open ones.
@@ -198,13 +201,13 @@ class Walk {
     });
   }
 
-  // A loose value also counts once it has waited that long for another branch of the model.
+  // An unconfirmed value also counts once it has waited that long for another branch of the model.
   bool stalled(int level) {
     close_finished();
     return std::ranges::any_of(open_, [&](ValueId value) {
-      const Trail& trail = at_.trails[value];
-      return trail.loose && trail.depth > 0 &&
-             std::max(trail.depth, level - graph_.values[value].level) >= kPatience;
+      const Provenance& state = at_.provenance[value];
+      return state.unconfirmed && state.depth > 0 &&
+             std::max(state.depth, level - graph_.values[value].level) >= kPatience;
     });
   }
 
@@ -240,7 +243,7 @@ class Walk {
     for (const int index : pending()) step(index);
   }
 
-  // The anchor's result, and what follows before the next product: the candidate may have folded
+  // The anchor's result, and what follows before the next matmul: the candidate may have folded
   // a norm or fused an activation into it.
   [[nodiscard]] std::vector<ValueId> followers(int anchor, const std::set<int>& operations) const {
     std::vector<ValueId> found{graph_.operations[anchor].outputs[0]};
@@ -248,12 +251,12 @@ class Walk {
     for (const int index : operations) {
       const Operation& operation = graph_.operations[index];
       const ValueId result = operation.outputs[0];
-      if (operation.is_product() || std::ranges::none_of(operation.inputs, [&](ValueId input) {
+      if (operation.is_matmul() || std::ranges::none_of(operation.inputs, [&](ValueId input) {
             return reached.contains(input);
           }))
         continue;
       reached.insert(operation.outputs.begin(), operation.outputs.end());
-      if (!operation.is_movement() && !at_.patterns.inner.contains(result) &&
+      if (!operation.is_data_movement() && !at_.patterns.inner.contains(result) &&
           found.size() < kMostFollowers)
         found.push_back(result);
     }
@@ -264,7 +267,7 @@ class Walk {
   // since the candidate may have folded those steps into the anchor's weights.
   bool recover_at(int anchor, const std::set<int>& operations, bool earlier) {
     const Operation& operation = graph_.operations[anchor];
-    const int level = at_.trails[operation.outputs[0]].level;
+    const int level = at_.provenance[operation.outputs[0]].level;
     at_.window.advance_to(level + 2);
     std::vector<ValueId> inputs{*std::ranges::find_if(
         operation.inputs, [&](ValueId input) { return graph_.is_activation(input); })};
@@ -276,7 +279,7 @@ class Walk {
         const ValueId value = graph_.operations[index].outputs[0];
         const bool near = graph_.is_activation(value) &&
                           graph_.values[value].level == graph_.values[direct].level;
-        if (near && value != direct && !graph_.operations[index].is_movement() &&
+        if (near && value != direct && !graph_.operations[index].is_data_movement() &&
             inputs.size() < kMostEarlierValues)
           inputs.push_back(value);
       }
@@ -284,16 +287,16 @@ class Walk {
     const std::vector<std::string> names = stand_ins(level, earlier);
     const std::vector<ValueId> targets = followers(anchor, operations);
     for (const ValueId input : inputs) {
-      const Tensor own = at_.replay.evaluate(input);
-      const std::vector<Guess> guesses = at_.matcher.guesses(input, own, names, false);
+      const Tensor expected = at_.replay.evaluate(input);
+      const std::vector<Guess> guesses = at_.matcher.guesses(input, expected, names, false);
       for (const Guess& guess : std::views::take(guesses, kMostStandIns)) {
-        if (confirm(at_.matcher.pair(input, own, guess), anchor, targets, level)) return true;
+        if (confirm(at_.matcher.pair(input, expected, guess), anchor, targets, level)) return true;
       }
     }
     return false;
   }
 
-  // The candidate's activations that unaligned products read, or with `any` all of them; those
+  // The candidate's activations that unaligned matmuls read, or with `any` all of them; those
   // nearest the level first.
   [[nodiscard]] std::vector<std::string> stand_ins(int level, bool any) const {
     const onnx::Flow& flow = at_.window.flow();
@@ -303,9 +306,9 @@ class Walk {
           return any || std::ranges::any_of(flow.value(name).consumers, [&](int index) {
                    const onnx::Node& node = flow.node(index);
                    const bool reads_codes =
-                       node.op == "Sub" && !node.origin.empty();  // a lowered integer product
-                   return reads_codes || (onnx::product_count(node) > 0 &&
-                                          !at_.window.is_matched(node.outputs[0]));
+                       node.op == "Sub" && !node.origin.empty();  // a lowered integer matmul
+                   return reads_codes ||
+                          (onnx::matmul_count(node) > 0 && !at_.window.is_matched(node.outputs[0]));
                  });
         });
     std::ranges::stable_sort(names, {}, [&](const std::string& name) {
@@ -324,7 +327,7 @@ class Walk {
     }
     for (std::size_t i = 0; i < targets.size(); ++i) {
       const auto match = at_.matcher.find(targets[i], results[i], level, &stand_in);
-      if (!match || !match->judgement.agrees() || at_.window.is_matched(match->pair.name)) continue;
+      if (!match || !match->agreement.agrees() || at_.window.is_matched(match->pair.name)) continue;
       const onnx::Flow& flow = at_.window.flow();
       if (flow.value(match->pair.name).level <= flow.value(stand_in.name).level) continue;
       Localizer localizer(at_, handler_);
@@ -351,13 +354,14 @@ class Walk {
       const Operation& operation = graph_.operations[index];
       kept.insert(operation.inputs.begin(), operation.inputs.end());
       const ValueId result = operation.outputs[0];
-      if (at_.trails[result].loose && !compared_.contains(result))
-        lowest = std::min(lowest, at_.trails[result].level);
+      if (at_.provenance[result].unconfirmed && !compared_.contains(result))
+        lowest = std::min(lowest, at_.provenance[result].level);
     }
     for (const ValueId value : open_) {
-      if (graph_.values[value].level == level) lowest = std::min(lowest, at_.trails[value].level);
+      if (graph_.values[value].level == level)
+        lowest = std::min(lowest, at_.provenance[value].level);
     }
-    if (surveyor_ != nullptr) surveyor_->keep_only(kept);
+    if (recorder_ != nullptr) recorder_->keep_only(kept);
     at_.replay.keep_only(kept);
     std::erase_if(near_, [&](const auto& item) { return !kept.contains(item.first); });
     if (lowest != std::numeric_limits<int>::max()) at_.window.release_below(lowest);
@@ -387,13 +391,14 @@ class Walk {
   const ReferenceGraph& graph_;
   std::span<const OutputPair> outputs_;
   const DivergenceHandler& handler_;
-  Surveyor* surveyor_;
+  ChartRecorder* recorder_;
   std::vector<bool> done_;
   std::set<ValueId> compared_;
-  std::set<ValueId> open_;         // made, and still to be read
-  std::map<ValueId, Match> near_;  // loose values with a candidate tensor just beyond rounding
+  std::set<ValueId> open_;  // made, and still to be read
+  std::map<ValueId, Match>
+      near_;  // unconfirmed values with a candidate tensor just beyond rounding
   std::set<std::pair<int, bool>> anchors_tried_;
-  bool realigned_ = false;  // so loose values made from the old tensors are stale
+  bool realigned_ = false;  // so unconfirmed values made from the old tensors are stale
   WalkSummary summary_;
 };
 
@@ -401,8 +406,8 @@ class Walk {
 
 WalkSummary walk(Alignment& alignment, std::span<const OutputPair> outputs,
                  const DivergenceHandler& handler, const std::function<void()>& end_of_level,
-                 Surveyor* surveyor) {
-  return Walk(alignment, outputs, handler, surveyor).run(end_of_level);
+                 ChartRecorder* recorder) {
+  return Walk(alignment, outputs, handler, recorder).run(end_of_level);
 }
 
 }  // namespace driftline

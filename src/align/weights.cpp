@@ -1,5 +1,6 @@
 #include "align/weights.h"
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -17,7 +18,6 @@ namespace {
 // quantized or had its rows or columns rescaled.
 constexpr int kLines = 6;
 constexpr int kLineLength = 32;
-constexpr double kAlike = 0.55;
 
 // Output channels by the rest: convolutions lead with theirs, and stacked experts with the expert.
 Shape as_matrix(const Shape& shape) {
@@ -50,8 +50,8 @@ struct Likeness {
   double error = 0;
 };
 
-Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> ours,
-                  std::span<const float> theirs) {
+Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> ref,
+                  std::span<const float> got) {
   std::array<double, 2> cosines{};
   std::array<int, 2> counts{};
   double error = 0;
@@ -61,9 +61,9 @@ Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> o
     double our_norm = 0;
     double their_norm = 0;
     for (const std::size_t end = next + lines[line].size(); next < end; ++next) {
-      dot += static_cast<double>(ours[next]) * theirs[next];
-      our_norm += static_cast<double>(ours[next]) * ours[next];
-      their_norm += static_cast<double>(theirs[next]) * theirs[next];
+      dot += static_cast<double>(ref[next]) * got[next];
+      our_norm += static_cast<double>(ref[next]) * ref[next];
+      their_norm += static_cast<double>(got[next]) * got[next];
     }
     error += our_norm + their_norm - (2 * dot);
     norm += our_norm;
@@ -91,22 +91,23 @@ double score_of(const Likeness& like, bool is_matrix) {
 
 // Whether the two agree in every bit. It goes through the stored weight in that one's order, a band
 // at a time, so that neither is copied whole and the file's pages can go.
-bool is_copy(const Tensor& own, const onnx::StoredWeight& stored, const Layout& layout) {
+bool is_copy(const Tensor& expected, const onnx::StoredWeight& stored, const Layout& layout) {
   constexpr std::int64_t kBand = 1 << 20;
   const Tensor& floats = stored.floats;
-  if (stored.quantization || floats.dtype != own.dtype || !floats.is_contiguous()) return false;
+  if (stored.quantization || floats.dtype != expected.dtype || !floats.is_contiguous())
+    return false;
   std::vector<int> order(layout.shape.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater<>(), [&](int axis) { return layout.strides[axis]; });
-  const Tensor ours = permuted(reshaped(own, layout.shape), order);
-  const Tensor theirs = permuted({floats.dtype, layout.shape, layout.strides,
-                                  floats.data + (layout.offset * dtype_bytes(floats.dtype))},
-                                 order);
-  const std::int64_t lines = ours.shape[0];
-  const std::int64_t band = std::max<std::int64_t>(kBand * lines / ours.size(), 64);
+  const Tensor ref = permuted(reshaped(expected, layout.shape), order);
+  const Tensor got = permuted({floats.dtype, layout.shape, layout.strides,
+                               floats.data + (layout.offset * dtype_bytes(floats.dtype))},
+                              order);
+  const std::int64_t lines = ref.shape[0];
+  const std::int64_t band = std::max<std::int64_t>(kBand * lines / ref.size(), 64);
   for (std::int64_t line = 0; line < lines; line += band) {
-    const Tensor part = sliced(theirs, 0, line, std::min(band, lines - line));
-    if (!identical(sliced(ours, 0, line, part.shape[0]), part)) return false;
+    const Tensor part = sliced(got, 0, line, std::min(band, lines - line));
+    if (!identical(sliced(ref, 0, line, part.shape[0]), part)) return false;
     done_reading(memory_of(part));
   }
   return true;
@@ -176,8 +177,8 @@ void WeightMap::add(ValueId value, const Found& found) {
 
 WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {
   const Value& described = reference_.graph().values[value];
-  const Tensor own = Replay(reference_, {}).evaluate(value);
-  const Shape matrix = as_matrix(own.shape);
+  const Tensor expected = Replay(reference_, {}).evaluate(value);
+  const Shape matrix = as_matrix(expected.shape);
   const bool is_matrix = matrix[0] > 1;
   const Lines lines = sample_lines(matrix);
   const auto sample = [&](const auto& at) {
@@ -187,7 +188,8 @@ WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {
     }
     return found;
   };
-  const std::vector<float> ours = sample([&](std::int64_t position) { return own.at(position); });
+  const std::vector<float> ref =
+      sample([&](std::int64_t position) { return expected.at(position); });
   const auto sample_stored = [&](const onnx::StoredWeight& stored, const Layout& layout) {
     auto found =
         sample([&](std::int64_t position) { return stored.at(layout.position(position)); });
@@ -195,18 +197,18 @@ WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {
     return found;
   };
 
-  // A tied weight is stored once as a table and once for a product, perhaps rounded differently.
+  // A tied weight is stored once as a table and once for a matmul, perhaps rounded differently.
   std::map<bool, std::pair<double, WeightPair>> best;
   for (const bool parts : {false, true}) {
     for (const onnx::StoredWeight& stored : stored_) {
       if (is_ingredient(stored, described, pairs_)) continue;
-      for (const Layout& layout : weight_layouts(stored.shape, own.shape, parts)) {
-        auto [theirs, fresh] = samples.try_emplace({&stored, layout, matrix});
-        if (fresh) theirs->second = sample_stored(stored, layout);
+      for (const Layout& layout : weight_layouts(stored.shape, expected.shape, parts)) {
+        auto [got, fresh] = samples.try_emplace({&stored, layout, matrix});
+        if (fresh) got->second = sample_stored(stored, layout);
         const Likeness like =
-            likeness(lines, std::min<std::int64_t>(matrix[0], kLines), ours, theirs->second);
+            likeness(lines, std::min<std::int64_t>(matrix[0], kLines), ref, got->second);
         const double score = score_of(like, is_matrix);
-        if (score > kAlike && score > best[stored.lookup].first)
+        if (score > kAlikeWeights && score > best[stored.lookup].first)
           best[stored.lookup] = {score, {value, &stored, layout}};
       }
     }
@@ -215,9 +217,9 @@ WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {
   Found found;
   for (auto& [lookup, scored] : best) {
     WeightPair& pair = scored.second;
-    pair.relation = is_copy(own, *pair.stored, pair.layout)
+    pair.relation = is_copy(expected, *pair.stored, pair.layout)
                         ? WeightRelation{WeightRelation::Kind::same}
-                        : relate(views(own, *pair.stored, pair.layout), *pair.stored);
+                        : relate(views(expected, *pair.stored, pair.layout), *pair.stored);
     // Vectors such as norm gains all look alike, so only a faithful copy is the same vector.
     if (pair.relation.faithful() || is_matrix)
       found.emplace_back(pair.stored - stored_.data(), std::move(pair));
@@ -225,10 +227,10 @@ WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {
   return found;
 }
 
-WeightViews WeightMap::views(const Tensor& own, const onnx::StoredWeight& stored,
+WeightViews WeightMap::views(const Tensor& expected, const onnx::StoredWeight& stored,
                              const Layout& layout) {
-  const Shape matrix = as_matrix(own.shape);
-  WeightViews result{reshaped(converted(own, DType::f32), matrix),
+  const Shape matrix = as_matrix(expected.shape);
+  WeightViews result{reshaped(converted(expected, DType::f32), matrix),
                      layout.apply(stored.values(), matrix)};
   if (stored.quantization) result.groups = layout.apply(stored.groups(), matrix);
   return result;
@@ -278,6 +280,32 @@ double WeightMap::uncertainty(const onnx::StoredWeight& stored, double narrow_st
       worst = std::max(worst, pair.relation.uncertainty);
   }
   return covered >= element_count(stored.shape) ? worst : own_uncertainty(stored, narrow_step);
+}
+
+std::optional<Finding> doubt_checkpoint(const ReferenceGraph& graph, const WeightMap& weights) {
+  const std::int64_t lacking = std::ssize(weights.unexplained());
+  if (2 * lacking <= weights.matrix_count()) return std::nullopt;
+  Finding doubt = stopping_doubt(Cause::another_model,
+                                 fmt::format("the candidate is another model or checkpoint: it "
+                                             "lacks {} of the reference's {} weight matrices",
+                                             lacking, weights.matrix_count()));
+  doubt.explanation = "check the reference's name and --revision against what was exported";
+  for (const ValueId value : weights.unexplained())
+    doubt.site.nodes.push_back(graph.values[value].name);
+  return doubt;
+}
+
+std::optional<Finding> doubt_any_weight(Reference& reference, const onnx::Model& model,
+                                        const std::vector<onnx::StoredWeight>& stored) {
+  const ReferenceGraph& graph = reference.graph();
+  std::vector<ValueId> matrices;
+  for (ValueId value = 0; value < std::ssize(graph.values); ++value) {
+    if (graph.values[value].kind == Value::Kind::weight && graph.values[value].shape.size() >= 2)
+      matrices.push_back(value);
+  }
+  const WeightMap weights(reference, model, stored, matrices);
+  if (std::ssize(weights.unexplained()) < weights.matrix_count()) return std::nullopt;
+  return doubt_checkpoint(graph, weights);
 }
 
 }  // namespace driftline

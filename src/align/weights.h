@@ -8,6 +8,7 @@
 #include "align/layout.h"
 #include "judge/weights.h"
 #include "reference/reference.h"
+#include "verdict/finding.h"
 
 namespace driftline {
 
@@ -53,8 +54,8 @@ class WeightMap {
   // Rounding in a stored weight that substitution does not pass to the reference.
   [[nodiscard]] double uncertainty(const onnx::StoredWeight& stored, double narrow_step) const;
 
-  // Both weights as matrices, for `relate`. `own` is the reference's tensor.
-  [[nodiscard]] static WeightViews views(const Tensor& own, const onnx::StoredWeight& stored,
+  // Both weights as matrices, for `relate`. `expected` is the reference's tensor.
+  [[nodiscard]] static WeightViews views(const Tensor& expected, const onnx::StoredWeight& stored,
                                          const Layout& layout);
 
  private:
@@ -71,5 +72,12 @@ class WeightMap {
   std::vector<ValueId> unexplained_;
   std::map<const WeightPair*, Tensor> substitutes_;
 };
+
+// A doubt, if most of the reference's matrices are missing from the candidate.
+std::optional<Finding> doubt_checkpoint(const ReferenceGraph& graph, const WeightMap& weights);
+
+// The same for when no pass could be run. The candidate may be a small part, so one weight will do.
+std::optional<Finding> doubt_any_weight(Reference& reference, const onnx::Model& model,
+                                        const std::vector<onnx::StoredWeight>& stored);
 
 }  // namespace driftline

@@ -65,7 +65,7 @@ double Window::uncertainty(const std::vector<int>& nodes) const {
 std::string Window::source_of(std::string name) const {
   for (const onnx::Node* node = flow().producer(name); node != nullptr;
        node = flow().producer(name)) {
-    if (!onnx::is_movement(*node) || node->op == "Concat" || is_matched(name)) break;
+    if (!onnx::is_data_movement(*node) || node->op == "Concat" || is_matched(name)) break;
     name = node->input(0);
   }
   return name;

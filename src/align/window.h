@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "align/layout.h"
-#include "engines/stepper.h"
+#include "engine/stepper.h"
 #include "reference/graph.h"
 
 namespace driftline {

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 
-#include "check/preflight.h"
-#include "engines/provider.h"
+#include "driftline/error.h"
+#include "engine/provider.h"
+#include "support/digest.h"
 #include "support/json_file.h"
 #include "support/process.h"
 #include "support/text.h"
+#include "verdict/finding.h"
 
 namespace driftline {
 namespace {
@@ -71,7 +73,7 @@ void restore_inputs(const Json& before, InputRequest& inputs) {
 void restore_provider(const Json& before, EngineRequest& engine) {
   if (before.is_null()) return;
   const std::string earlier = before.at("name");
-  if (provider_key(engine.provider) == "cpu") engine.provider = earlier;
+  if (is_cpu(engine.provider)) engine.provider = earlier;
   if (provider_key(engine.provider) != earlier)
     throw refusal("this is another provider").note("it was " + earlier);
   const auto given = parse_provider_options(engine.provider_options);
@@ -138,6 +140,9 @@ Earlier read_earlier(const Json& report) {
     earlier.faults.push_back({.modules = entry.at("modules"),
                               .node = text(entry.at("node")),
                               .step = entry.at("step"),
+                              .stream = entry.at("stream").is_null()
+                                            ? std::nullopt
+                                            : std::optional(text(entry.at("stream"))),
                               .input = text(entry.at("input")),
                               .cause = entry.at("cause"),
                               .proven = entry.at("proven"),
@@ -164,27 +169,23 @@ void require_same_checkpoint(const Earlier& earlier, const Report& report) {
         .help("restore it, or run a new check without --again");
 }
 
-bool is_same_fault(const Fault& a, const Fault& b) {
-  const bool cause = a.cause == b.cause || !a.proven || !b.proven;
-  return cause && std::ranges::find_first_of(a.modules, b.modules) != a.modules.end();
-}
+bool are_one(const Fault& a, const Fault& b) { return is_same_fault(to_finding(a), to_finding(b)); }
 
 // An earlier fault is fixed only if this run looked where it was.
 void sort_faults(const Earlier& earlier, bool whole, Report& report) {
   Repeat& repeat = report.again.value();
   for (const Fault& fault : report.faults) {
-    const bool known = std::ranges::any_of(
-        earlier.faults, [&](const Fault& old) { return is_same_fault(old, fault); });
+    const bool known =
+        std::ranges::any_of(earlier.faults, [&](const Fault& old) { return are_one(old, fault); });
     (known ? repeat.remaining : repeat.added).push_back(fault);
   }
   for (const Fault& old : earlier.faults) {
-    if (std::ranges::any_of(report.faults,
-                            [&](const Fault& fault) { return is_same_fault(old, fault); }))
+    if (std::ranges::any_of(report.faults, [&](const Fault& fault) { return are_one(old, fault); }))
       continue;
     const bool reached =
         old.input.empty() ? old.step <= report.coverage.steps : report.faults.empty();
     const bool looked = report.coverage.compared > 0 && report.coverage.unmatched.empty() &&
-                        (whole || !earlier.whole);
+                        report.doubts.empty() && (whole || !earlier.whole);
     (looked && reached ? repeat.fixed : repeat.unchecked).push_back(old);
   }
 }

@@ -2,8 +2,8 @@
 #pragma once
 #include <nlohmann/json.hpp>
 
-#include "check/contract.h"
 #include "support/json.h"
+#include "verdict/contract.h"
 
 namespace driftline {
 

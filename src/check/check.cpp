@@ -1,67 +1,98 @@
-// The driver of `check`: it tells what kind of candidate it has, and checks each part in turn.
-#include "driftline/check.h"
+// The driver of `check`: it finds the candidate's back end, checks each part, and decides.
+#include "check/check.h"
 
-#include <algorithm>
+#include <fmt/format.h>
 
-#include "check/check_dump.h"
-#include "check/check_pipeline.h"
+#include <nlohmann/json.hpp>
+
 #include "check/part_check.h"
-#include "check/reproducer.h"
-#include "check/setup.h"
 #include "check/within_memory.h"
-#include "graph/gguf.h"
+#include "pipeline/parts.h"
+#include "reference/inputs.h"
+#include "support/digest.h"
+#include "support/lists.h"
+#include "support/text.h"
+#include "verdict/decide.h"
 
 namespace driftline {
 namespace {
 
-// One graph, or an encoder and then a decoder that the reference's encoder feeds.
-Report check_parts(const CheckRequest& request, const std::vector<Part>& parts) {
-  const InputSources sources = read_inputs(request.inputs);
-  Arena arena;
-  Reference reference(arena);
-  Judged all;
-  for (const Part& part : parts) {
-    const auto get_ready = [&] {
-      if (&part == parts.data()) reference.load(request.reference, request.engine.threads);
-      reference.forget_part();
-    };
-    PartCheck check(request, part, sources, arena, reference);
-    check.judge(sources, {.meanwhile = get_ready});
-    const Judged judged = check.finish();
-    add_part(all, judged, part.stream);
-    all.report.headline = judged.report.headline;
-    if (!all.report.headline.empty()) break;
-  }
-  Report report = finish_check(all, request, reference);
-  if (parts.size() > 1)
-    std::erase_if(report.notes,
-                  [](const std::string& note) { return note.ends_with("the rest was not run"); });
-  return report;
+void require_options_apply(const CheckRequest& request, const Backend& backend) {
+  const auto refuse_if = [&](bool misfit, std::string_view options) {
+    if (!misfit) return;
+    throw Error(fmt::format("{} cannot be used on {}", options, backend.kind))
+        .at(request.candidate)
+        .help("leave that out; `driftline inspect` shows what the path holds");
+  };
+  const DumpRequest& dump = request.dump;
+  const auto& can = backend.can;
+
+  refuse_if(!can.runs && (request.decode || request.sweep), "--decode and --sweep");
+  refuse_if(can.recording && !request.reproducer.empty(), "--reproducer");
+  refuse_if(!can.recording && !(dump.weights + dump.precision + dump.graph).empty(),
+            "--weights, --precision and --graph are for dumps, and");
+  refuse_if(!can.draft && !dump.draft.empty(), "--draft");
+  if (!dump.precision.empty()) arithmetic_named(dump.precision);
 }
 
-Report check_any(const CheckRequest& request) {
-  CheckRequest plain = request;  // onnxruntime-genai's folder may have a draft, as a dump may
-  if (std::error_code ignored; std::filesystem::exists(request.candidate / kGenaiConfig, ignored))
-    plain.dump.draft.clear();
-  const bool dump = is_dump_or_port(plain);
-  if (provider_key(request.engine.provider) != "cpu" &&
-      (dump || gguf::looks_like_file(request.candidate)))
-    throw Error("--provider is for a candidate that ONNX Runtime runs").help("leave it out");
-  if (dump) return check_dump(request);
-  if (!request.reproducer.empty()) require_reproducer_folder(request.reproducer);
-  if (!is_model_folder(request.candidate))
-    return check_parts(request, {part_of_file(request.candidate)});
-  const Folder folder = read_folder(request.candidate);
-  if (folder.is_pipeline()) return check_pipeline(request, folder);
-  std::vector<Part> parts;
-  for (const FolderPart& part : folder.parts) parts.push_back(part_of_folder(folder, part, {}));
-  return check_parts(request, parts);
+// One model, or an encoder and then a decoder that the reference's encoder feeds.
+Evidence check_parts(const CheckRequest& request, Reference& reference) {
+  const InputSources sources = read_inputs(request.inputs);
+  const std::vector<Part> parts = parts_of(request.candidate);
+  Evidence evidence;
+  for (const Part& part : parts) {
+    PartCheck check(request, part, sources, reference);
+    const auto get_ready = [&] {
+      ReferenceSource source = request.reference;
+      source.layers = std::max(source.layers, check.engine().traits().layers);
+      if (&part == parts.data()) reference.load(source, request.engine.threads);
+      reference.forget_part();
+    };
+    check.judge(sources, {.meanwhile = get_ready});
+    evidence.add(check.finish(), part.stream);
+    if (evidence.stopped() != nullptr) break;
+  }
+  if (parts.size() == 1 && !reference.part().empty())
+    evidence.notes.push_back("the inputs drive " + reference.part() + "; the rest was not run");
+  return evidence;
+}
+
+// Its files are hashed only if `whole`: a check of a few layers must not read the rest.
+void identify_reference(Reference& reference, bool whole, Evidence& evidence) {
+  const Json reply = reference.call({{"call", "identify"}});
+  Preflight& preflight = evidence.preflight.value();
+  if (whole) {
+    for (const std::string path : reply.at("files"))
+      preflight.reference.push_back(remembered_digest(path));
+  }
+  preflight.revision = reply.at("revision");
+  preflight.reference_dtype = reply.at("dtype");
+  const std::vector<std::string> unused = reply.at("unused");
+  append(preflight.unused, unused);
+  if (!unused.empty())
+    evidence.notes.push_back("the reference's class has no use for " + listed(unused, 2));
 }
 
 }  // namespace
 
+Evidence gather_evidence(const CheckRequest& request) {
+  const Backend& backend = backend_for(request.candidate);
+  require_options_apply(request, backend);
+  Arena arena;
+  Reference reference(arena);
+  Evidence evidence = backend.check_together != nullptr ? backend.check_together(request, reference)
+                                                        : check_parts(request, reference);
+  const int layers = request.reference.layers;
+  if (evidence.preflight) identify_reference(reference, layers == 0, evidence);
+  add_new(evidence.notes, reference.notes());
+  if (layers > 0 && !reference.stack().empty())
+    evidence.coverage.unexercised.push_back(
+        fmt::format("the layers of {} after the first {}", reference.stack(), layers));
+  return evidence;
+}
+
 Report check(const CheckRequest& request) {
-  return within_memory(request, [&] { return check_any(request); });
+  return within_memory(request, [&] { return decide(gather_evidence(request), request.gate); });
 }
 
 }  // namespace driftline

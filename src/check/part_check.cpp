@@ -4,25 +4,18 @@
 
 #include <algorithm>
 
-#include "check/background.h"
-#include "check/gguf_subject.h"
-#include "check/onnx_subject.h"
-#include "check/preflight.h"
-#include "check/sweep.h"
-#include "check/verdict.h"
-#include "graph/gguf.h"
-#include "judge/charts.h"
+#include "engine/provider.h"
+#include "generate/sweep.h"
+#include "pass/recording_pass.h"
 #include "pipeline/audit.h"
+#include "support/background.h"
+#include "support/lists.h"
 #include "support/progress.h"
 
 namespace driftline {
 namespace {
 
 constexpr int kUsualSteps = 4;
-
-bool on_provider(const CheckRequest& request) {
-  return provider_key(request.engine.provider) != "cpu";
-}
 
 // A stage of a pipeline does not take the inputs that a runtime would give it.
 class Refusal : public Error {
@@ -35,74 +28,87 @@ class Refusal : public Error {
 }  // namespace
 
 PartCheck::PartCheck(const CheckRequest& request, Part part, const InputSources& sources,
-                     Arena& arena, Reference& reference)
+                     Reference& reference)
     : request_(request), part_(std::move(part)), reference_(reference) {
-  const int most = std::max(request.decode.value_or(kUsualSteps), request.sweep ? kSweepSteps : 0);
-  subject_ = gguf::looks_like_file(part_.file)
-                 ? make_gguf_subject(request, sources, most, arena, reference)
-                 : make_onnx_subject(request, part_, most, arena, reference);
+  Launch launch{reference.arena(), [&reference]() -> Reference& { return reference; }, request,
+                part_};
+  launch.request.inputs = sources.request;
+  launch.steps = std::max(request.decode.value_or(kUsualSteps), request.sweep ? kSweepSteps : 0);
+  engine_ = open_engine(launch);
 }
 
 void PartCheck::guarded(const std::function<void()>& work) {
-  const auto report_crash = [&](const std::string& what) {
-    give_up(subject_->explain_crash(what));
-    found_.report.headline =
-        "the engine " + what + (reference_.steps_taken() == 0 ? "; nothing could be compared" : "");
+  const auto report_crash = [&](const WorkerLost& lost) {
+    give_up(engine_->explain_crash(lost),
+            fmt::format("the engine {}{}", lost.what(),
+                        reference_.steps_taken() == 0 ? "; nothing could be compared" : ""));
   };
   try {
     work();
   } catch (const WorkerLost& lost) {
-    report_crash(lost.what());
+    report_crash(lost);
   } catch (const SpanFailure& failure) {
     if (!failure.lost) throw;
-    report_crash(failure.what());
+    report_crash(*failure.lost);
   } catch (const Refusal& refusal) {
-    give_up(
-        folder_fault(part_.stream, refusal.input, "layout", refusal.what(), refusal.note_text()));
+    give_up(folder_fault(part_.stream, refusal.input, Cause::layout, refusal.what(),
+                         refusal.note_text()));
   }
 }
 
-void PartCheck::give_up(Fault fault) {
-  fault.step = reference_.steps_taken();
-  found_.report.faults.push_back(std::move(fault));
-  found_.report.headline = "what follows its fault";
+void PartCheck::give_up(Finding fault, std::string headline) {
+  fault.site.step = reference_.steps_taken();
+  evidence_.faults.push_back(std::move(fault));
+  evidence_.doubts.push_back(stopping_doubt(Cause::not_run, std::move(headline)));
 }
 
 void PartCheck::judge(const InputSources& sources, const Hooks& hooks) {
   if (!can_run()) return;
   staged_ = hooks.staged;
-  const bool first = !passes_;
-  const std::size_t known = found_.report.faults.size();
-  guarded([&] {
-    if (!first) return judge_again(sources, hooks);
-    if (start(sources, hooks)) judge_first(sources);
-  });
-  for (Fault& fault : std::span(found_.report.faults).subspan(known)) {
-    if (!first) fault.input = hooks.input;
+  if (engine_->traits().plays_back) {
+    hooks.meanwhile();
+    evidence_ =
+        judge_recording(reference_, std::get<Recording>(engine_->observe()), request_, sources);
+  } else if (generation_) {
+    const std::size_t known = evidence_.faults.size();
+    guarded([&] { judge_again(sources, hooks); });
+    for (Finding& fault : std::span(evidence_.faults).subspan(known))
+      fault.site.input = hooks.input;
+  } else {
+    guarded([&] {
+      if (start(sources, hooks)) judge_first(sources);
+    });
   }
 }
 
 // A candidate with room for one row takes the prompts in turn.
 std::size_t PartCheck::turns(const InputSources& sources) const {
-  const bool one_row = std::ranges::any_of(subject_->inputs(false), [](const onnx::Port& input) {
+  const bool one_row = std::ranges::any_of(engine_->signature().inputs, [](const Port& input) {
     return input.name == "input_ids" && input.shape && !input.shape->empty() &&
            input.shape->front().size == 1;
   });
   return one_row ? std::max<std::size_t>(sources.request.prompts.size(), 1) : 1;
 }
 
+int PartCheck::steps() const {
+  if (!part_.generates()) return 0;
+  return request_.decode.value_or(
+      engine_->has_cache(inputs_) ? std::max(kUsualSteps, inputs_.waiting) : 0);
+}
+
 PreparedInputs PartCheck::prepare(const InputSources& sources, std::size_t turn) {
   InputSources own = sources;
   if (turns(sources) > 1) own.request.prompts = {sources.request.prompts[turn]};
-  Convention convention = subject_->convention();
-  convention.steps = request_.decode.value_or(convention.linked.empty() ? 0 : kUsualSteps);
-  return reference_.prepare(own, &subject_->inputs(false), convention);
+  Convention convention = engine_->traits().convention;
+  const bool may_cache = !convention.linked.empty() || convention.pads_left;
+  convention.steps = request_.decode.value_or(may_cache ? kUsualSteps : 0);
+  return reference_.prepare(own, engine_->signature().wanted(), convention);
 }
 
-void PartCheck::feed(const PreparedInputs& inputs, bool decoding, bool more) {
-  if (!staged_) return subject_->run(inputs, decoding, more);
+void PartCheck::feed(const PreparedInputs& inputs, Phase phase, bool more) {
+  if (!staged_) return engine_->run(inputs, phase, more);
   const std::string when = reference_.steps_taken() > 0 ? "a decode step" : "this prompt";
-  for (const onnx::Port& port : subject_->inputs(decoding)) {
+  for (const Port& port : engine_->signature(phase).inputs) {
     const auto fed = inputs.feeds.find(port.name);
     if (fed == inputs.feeds.end() || fits(fed->second.shape, port)) continue;
     throw Refusal(Error(fmt::format("the graph takes `{}` as {}, and {} makes it {}", port.name,
@@ -111,151 +117,128 @@ void PartCheck::feed(const PreparedInputs& inputs, bool decoding, bool more) {
                   port.name);
   }
   try {
-    subject_->run(inputs, decoding, more);
+    engine_->run(inputs, phase, more);
   } catch (const WorkerLost&) {
     throw;
   } catch (const Error& error) {
-    throw Refusal(Error("the graph fails on the inputs of " + when)
-                      .note(error.note_text().empty() ? error.what() : error.note_text()),
-                  "");
+    throw Refusal(Error("the graph fails on the inputs of " + when).note(error.reason()), "");
   }
 }
 
 // Runs the prefill on both sides. Returns false if there is nothing to judge.
 bool PartCheck::start(const InputSources& sources, const Hooks& hooks) {
   show_progress("loading the reference and the candidate");
-  const bool cut = request_.reference.layers > 0 && part_.generates();
-  Background engine([&] { subject_->interrupt(); });
-  if (!cut) engine.start([&] { subject_->load(); });
+  const bool declared = engine_->signature().declared;
+  const bool cut = request_.reference.layers > 0 && part_.generates() && declared;
+  Background background([&] { engine_->interrupt(); });
+  if (!cut) background.start([&] { engine_->load(); });
   if (hooks.meanwhile) hooks.meanwhile();
   try {
+    if (!declared) background.finish();  // only then does it know how it generates
     inputs_ = prepare(sources, 0);
-    const bool cached = subject_->has_cache(inputs_);
-    if (part_.generates())
-      steps_ = request_.decode.value_or(cached ? std::max(kUsualSteps, inputs_.waiting) : 0);
-    more_ = steps_ > 0 || turns(sources) > 1 ||
-            ((request_.sweep || on_provider(request_)) && !hooks.after_run);
-    with_cache_ = cached || subject_->outputs(false).size() > 2;
+    more_ = steps() > 0 || turns(sources) > 1 ||
+            ((request_.sweep || !is_cpu(request_.engine.provider)) && !hooks.after_run);
+    with_cache_ = engine_->has_cache(inputs_) || engine_->signature().outputs.size() > 2 ||
+                  engine_->traits().convention.pads_left;
     if (cut) {
       reference_.record(with_cache_);
-      subject_->keep_layers(reference_.graph(), reference_.stack());
-      engine.start([&] { subject_->load(); });
+      engine_->keep_layers(reference_.graph(), reference_.stack());
+      background.start([&] { engine_->load(); });
     }
-    engine.finish();
+    if (background.running()) background.finish();
     show_progress("running both");
-    engine.start([&] { feed(inputs_, false, more_); });
+    background.start([&] { feed(inputs_, Phase::prefill, more_); });
     if (hooks.after_run) {
-      engine.finish();
+      background.finish();
       if (!hooks.after_run()) return false;
     }
-    if (!cut) reference_.record(with_cache_);
-    if (engine.running()) engine.finish();
-    subject_->meet(reference_.graph());
+    if (!cut && declared) reference_.record(with_cache_);
+    if (background.running()) background.finish();
+    // A recording may hold fewer inputs than these, so the reference runs on them only to decode.
+    if (!declared && (steps() > 0 || more_)) reference_.record(with_cache_);
+    engine_->meet(reference_.graph());
   } catch (const WorkerLost&) {
     throw;
   } catch (const Error&) {
-    if (!subject_->report_if_another_model(found_.report)) throw;
+    const std::optional<Finding> misfit = engine_->explain_misfit();
+    if (!misfit) throw;
+    evidence_.doubts.push_back(*misfit);
     return false;
   }
-  if (steps_ > 0 && inputs_.added == 0)
+  if (steps() > 0 && inputs_.added == 0)
     throw Error("--decode needs a model that takes tokens").help("leave it out");
   return true;
 }
 
-// Steps that were asked for are part of the verdict; a cache that cannot even start is too.
-void PartCheck::account_for_steps(const std::string& stopped) {
-  Coverage& coverage = found_.report.coverage;
-  const std::string rest = fmt::format("decode steps from {} on", coverage.steps + 1);
-  if (!stopped.empty()) {
-    (request_.decode || coverage.steps == 0 ? coverage.unmatched : coverage.unexercised)
-        .push_back(rest + " (" + stopped + ")");
-  } else if (coverage.steps < steps_) {
-    coverage.unexercised.push_back(rest + ", which follow a fault");
-  } else if (steps_ == 0 && subject_->has_cache(inputs_)) {
-    coverage.unexercised.emplace_back("decoding with a cache");
-  }
-}
-
 void PartCheck::judge_first(const InputSources& sources) {
-  passes_ = std::make_unique<Passes>(reference_, *subject_, found_, with_cache_, request_.charts);
-  passes_->judge_first(inputs_, more_);
-  Report& report = found_.report;
+  generation_.emplace(Session{reference_, *engine_, evidence_, request_, with_cache_, inputs_});
+  Decoding decoding{.steps = steps(), .required = request_.decode.has_value(), .counted = true};
+  generation_->judge_first(decoding, part_.generates() && !staged_ ? request_.gate : Gate(), more_);
   if (!can_run() || (staged_ && !part_.generates())) return;
-  account_for_steps(steps_ > 0 ? passes_->decode(steps_, 1, true) : "");
-  for (std::size_t prompt = 1; prompt < turns(sources) && report.faults.empty(); ++prompt) {
-    passes_->prefill(prepare(sources, prompt), false);
-    if (report.faults.empty()) passes_->decode(steps_, 1, false);
-    ++report.coverage.trials;
+  if (decoding.steps == 0 && engine_->has_cache(inputs_))
+    evidence_.coverage.unexercised.emplace_back("decoding with a cache");
+
+  evidence_.passes_due += static_cast<std::int64_t>(turns(sources)) - 1;
+  for (std::size_t turn = 1; turn < turns(sources) && evidence_.faults.empty(); ++turn) {
+    const PreparedInputs inputs = prepare(sources, turn);
+    decoding.input = fmt::format("prompt {}", turn + 1);
+    engine_->run(inputs, Phase::prefill, true);
+    generation_->judge(inputs, decoding);
+    ++evidence_.coverage.trials;
+    --evidence_.passes_due;
   }
   if (request_.sweep) {
-    sweep(*passes_, reference_, *subject_, sources, inputs_);
-  } else if (on_provider(request_)) {
-    sweep_remainders(*passes_, reference_, *subject_, sources, inputs_);
+    sweep(*generation_, sources, inputs_);
+  } else if (!is_cpu(request_.engine.provider)) {
+    sweep_remainders(*generation_, sources, inputs_);
   }
 }
 
 void PartCheck::judge_again(const InputSources& sources, const Hooks& hooks) {
   inputs_ = prepare(sources, 0);
-  feed(inputs_, false, part_.generates());
-  if (hooks.after_run) {
-    if (hooks.after_run()) judge_last_run(inputs_);
-    return;
+  feed(inputs_, Phase::prefill, part_.generates());
+  if (!hooks.after_run) {
+    generation_->judge(inputs_,
+                       {.steps = evidence_.coverage.steps, .required = true, .input = hooks.input});
+  } else if (hooks.after_run()) {
+    judge_last_run(inputs_);
   }
-  passes_->judge_prefill(inputs_, false);
-  if (const std::string stopped = passes_->decode(steps(), 1, false); !stopped.empty())
-    found_.report.coverage.unmatched.push_back("decoding after " + hooks.input + " (" + stopped +
-                                               ")");
 }
 
-bool PartCheck::run(const PreparedInputs& inputs, bool decoding) {
-  guarded([&] { feed(inputs, decoding, true); });
+bool PartCheck::run(const PreparedInputs& inputs, Phase phase) {
+  guarded([&] { feed(inputs, phase, true); });
   return can_run();
 }
 
 bool PartCheck::is_within_rounding(const std::string& output, const Tensor& own) const {
-  const Tensor& result = subject_->results().at(output);
-  const auto judged = std::ranges::find(found_.report.outputs, output, &OutputAgreement::name);
-  return result.size() == own.size() && judged != found_.report.outputs.end() &&
-         profile_error(own, result).error() <= kCoarseMargin * std::max(judged->error, kFloatStep);
+  const Tensor& result = engine_->results().outputs.at(output);
+  const auto judged = std::ranges::find(evidence_.outputs, output, &OutputError::name);
+  return result.size() == own.size() && judged != evidence_.outputs.end() &&
+         profile_error(own, result).error() <= kTrigger * std::max(judged->error(), kFloatStep);
 }
 
 void PartCheck::judge_last_run(const PreparedInputs& inputs) {
-  guarded([&] { passes_->judge_in_addition(inputs); });
+  guarded([&] { generation_->judge_in_addition(inputs); });
 }
 
-Judged PartCheck::finish() {
-  Report& report = found_.report;
-  if (passes_ && can_run() && (part_.generates() || !staged_)) {
-    for (const std::string& limit :
-         unreached_limits(reference_.config(), inputs_, passes_->longest())) {
-      if (limit != "padding" || !request_.sweep) report.coverage.unexercised.push_back(limit);
-    }
+// What the inputs never came to: padding, and the lengths at which the model changes its ways.
+void PartCheck::list_unreached() {
+  std::vector<std::string>& unexercised = evidence_.coverage.unexercised;
+  const auto pads = [](const TokenMask& mask) { return contains(Floats(mask.tensor), 0.0F); };
+  if (!inputs_.token_masks.empty() && !request_.sweep &&
+      std::ranges::none_of(inputs_.token_masks, pads))
+    unexercised.emplace_back("padding");
+  const auto tokens = static_cast<double>(generation_->longest());
+  for (const auto& [key, limit] : reference_.config()) {
+    if (is_length_switch(key) && tokens > 0 && limit >= tokens)
+      unexercised.push_back(fmt::format("lengths past {} {:g}", key, limit));
   }
-  subject_->describe(report);
-  return found_;
 }
 
-void add_part(Judged& all, Judged part, const std::string& stream) {
-  if (!stream.empty()) {
-    for (Fault& fault : part.report.faults) fault.stream = stream;
-    for (Placement& placement : part.report.placements) placement.stream = stream;
-  }
-  name_charts(part.report, stream);
-  all.report.coverage.compared += part.report.coverage.compared;
-  all.blamed += part.blamed;
-  all.report.engine = part.report.engine;
-  merge_into(all.report, part.report);
-}
-
-Report finish_check(Judged& all, const CheckRequest& request, Reference& reference) {
-  Report& report = all.report;
-  if (report.preflight) identify_reference(reference, request.reference.layers == 0, report);
-  merge_into(report, {.notes = reference.notes()});
-  if (request.reference.layers > 0 && !reference.stack().empty())
-    report.coverage.unexercised.push_back(fmt::format("the layers of {} after the first {}",
-                                                      reference.stack(), request.reference.layers));
-  decide(all, request.gate);
-  return report;
+Evidence PartCheck::finish() {
+  if (generation_ && can_run() && (part_.generates() || !staged_)) list_unreached();
+  engine_->describe(evidence_);
+  return evidence_;
 }
 
 }  // namespace driftline

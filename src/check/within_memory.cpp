@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "check/candidate.h"
-#include "engines/provider.h"
-#include "graph/gguf.h"
+#include "engine/provider.h"
+#include "engine/table.h"
+#include "graph/lower.h"
 #include "graph/read.h"
 #include "support/memory.h"
 #include "support/text.h"
@@ -58,7 +58,7 @@ Error too_little(const CheckRequest& request, const std::string& what) {
   if (need.bytes > 0)
     note += fmt::format(", and up to {} copies are held of the largest weight, {} ({})",
                         need.copies, need.weight, byte_size(need.bytes));
-  const bool built = request.reference.name.find(".py:") != std::string::npos;
+  const bool built = is_python_function(request.reference.name);
   if (built) note += "; a reference that a function builds stays in memory whole";
   return Error(what).note(note).help(
       fmt::format("it needs about --memory {}MB, and more for long inputs",
@@ -66,12 +66,13 @@ Error too_little(const CheckRequest& request, const std::string& what) {
 }
 
 void require_supported(const CheckRequest& request) {
-  if (gguf::looks_like_file(request.candidate)) {
-    throw Error("--memory does not support a GGUF file: llama.cpp loads it whole")
+  if (const Backend& backend = backend_for(request.candidate); !backend.can.memory) {
+    throw Error(
+        fmt::format("--memory does not support {}: its engine loads it whole", backend.kind))
         .at(request.candidate)
         .help("leave it out, and check fewer layers with --layers");
   }
-  if (provider_key(request.engine.provider) != "cpu") {
+  if (!is_cpu(request.engine.provider)) {
     throw Error("--memory supports only the CPU provider: another is judged by a whole session")
         .help("leave out one of the two, or check fewer layers with --layers");
   }

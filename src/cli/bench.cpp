@@ -6,13 +6,13 @@
 #include <list>
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
 #include "cli/cost_options.h"
-#include "engines/placement.h"
-#include "graph/read.h"
+#include "engine/provider.h"
+#include "reference/inputs.h"
 #include "report/json_report.h"
 #include "report/placement.h"
 #include "report/table.h"
+#include "support/lists.h"
 #include "support/text.h"
 #include "tune/attempt.h"
 
@@ -28,6 +28,7 @@ struct BenchArguments {
   InputRequest inputs;
   EngineRequest engine;
   Schedule schedule;
+  std::string llama_cpp;
 };
 
 // The models' processes, and the inputs that they share.
@@ -36,14 +37,17 @@ class Field {
   explicit Field(const BenchArguments& arguments)
       : arguments_(arguments), sources_(read_inputs(arguments.inputs)) {
     for (const std::string& name : arguments.models) {
-      if (onnx::looks_like_model(name)) graphs_.emplace(name, onnx::read_model(name));
+      if (!runs_plainly(name)) load(name);
     }
+    const bool has_row = !pythons_.empty();
+    if (!has_row && !arguments.reference.name.empty()) load(arguments.reference.name);
     for (const std::string& name : arguments.models) {
-      if (!graphs_.contains(name)) load(name);
+      if (runs_plainly(name)) engines_.emplace(name, open_engine(launch(name)));
     }
-    prepare_inputs();
-    for (const auto& [name, model] : graphs_) feeds_[name] = complete_feeds(model, given_, seed_);
-    if (!settings_.provider.is_cpu()) place();
+    prepare_inputs(has_row);
+    for (const auto& [name, engine] : engines_)
+      feeds_[name] = complete_feeds(*engine, given_, seed_);
+    if (!is_cpu(arguments.engine.provider)) place();
     enter(arguments.schedule.tokens);
     const auto decodes = [](const auto& runner) { return runner->decode_steps > 0; };
     if (std::ranges::any_of(runners, decodes) && !std::ranges::all_of(runners, decodes)) {
@@ -71,7 +75,15 @@ class Field {
     Loaded(std::string source, Arena& arena) : name(std::move(source)), reference(arena) {}
   };
 
-  Reference& load(const std::string& name) {
+  Launch launch(const std::string& name) {
+    return {arena_,
+            std::ref(python_),
+            {.engine = arguments_.engine, .llama_cpp = arguments_.llama_cpp},
+            {name},
+            Purpose::run};
+  }
+
+  void load(const std::string& name) {
     Loaded& loaded = pythons_.emplace_back(name, arena_);
     ReferenceSource source = arguments_.reference;
     source.name = name;
@@ -79,53 +91,44 @@ class Field {
     loaded.reference.load(source, arguments_.engine.threads);
     loaded.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-    return loaded.reference;
   }
 
-  void prepare_inputs() {
-    const bool has_row = !pythons_.empty();
-    if (!has_row && !arguments_.reference.name.empty()) load(arguments_.reference.name);
+  // `has_row` says whether a reference is timed, or only makes the inputs.
+  void prepare_inputs(bool has_row) {
     if (pythons_.empty()) {
       given_ = given_tensors(sources_);
       if (given_.empty()) seed_ = arguments_.inputs.seed;
     }
-    const auto first = std::ranges::find_if(
-        arguments_.models, [&](const auto& name) { return graphs_.contains(name); });
-    const onnx::Model* graph = first == arguments_.models.end() ? nullptr : &graphs_.at(*first);
+    const auto first = std::ranges::find_if(arguments_.models, runs_plainly);
+    const Engine* engine = first == arguments_.models.end() ? nullptr : engines_.at(*first).get();
     for (Loaded& loaded : pythons_) {
-      given_ = graph != nullptr
-                   ? loaded.reference.prepare(sources_, &graph->graph.inputs, convention_of(*graph))
-                         .feeds
-                   : loaded.reference.prepare(sources_, nullptr).feeds;
+      given_ = engine != nullptr ? loaded.reference
+                                       .prepare(sources_, engine->signature().wanted(),
+                                                engine->traits().convention)
+                                       .feeds
+                                 : loaded.reference.prepare(sources_, nullptr).feeds;
     }
     if (has_row) {
       notes.emplace_back(
           "PyTorch runs in fp32 with eager attention; its size is that of its parameters, and its "
           "one setup includes imports");
     }
-    if (graphs_.empty()) return;
-    std::optional<Reference> python;
-    settings_ = engine_settings(arguments_.engine, [&]() -> Reference& {
-      return pythons_.empty() ? python.emplace(arena_) : pythons_.front().reference;
-    });
     if (!has_row) pythons_.clear();
   }
 
   void place() {
-    Ort engine(arena_, settings_);
-    for (const auto& [name, model] : graphs_) {
-      placements.push_back(
-          require_nodes_taken(engine, name, model, make_workload(model, feeds_.at(name), 0)));
-    }
+    for (const auto& [name, engine] : engines_)
+      append(placements,
+             require_nodes_taken(*engine, name, make_workload(*engine, feeds_.at(name), 0)));
   }
 
   void enter(int tokens) {
     runners.clear();
     auto python = pythons_.begin();
     for (const std::string& name : arguments_.models) {
-      if (graphs_.contains(name)) {
-        runners.push_back(onnx_runner(arena_, settings_, name,
-                                      make_workload(graphs_.at(name), feeds_.at(name), tokens)));
+      if (engines_.contains(name)) {
+        runners.push_back(engine_runner(
+            launch(name), make_workload(*engines_.at(name), feeds_.at(name), tokens)));
       } else {
         runners.push_back(torch_runner(python->reference, python->seconds, given_, tokens));
         ++python;
@@ -136,9 +139,11 @@ class Field {
   const BenchArguments& arguments_;
   InputSources sources_;
   Arena arena_;
-  std::map<std::string, onnx::Model> graphs_;
+  LazyPython python_{arena_};  // only to find the engines
+  std::map<std::string, std::unique_ptr<Engine>>
+      engines_;  // never loaded; the runners open their own
   std::list<Loaded> pythons_;
-  OrtSettings settings_;
+
   TensorMap given_;
   std::optional<int> seed_;
   std::map<std::string, TensorMap> feeds_;
@@ -257,9 +262,10 @@ Command bench_command() {
       "  driftline bench model.onnx small.onnx\n"
       "  driftline bench distilbert/distilgpt2 model.onnx --prompt \"The capital of France is\"",
       {{"MODEL", &arguments->models, "",
-        "ONNX files, or PyTorch references; each is compared with the first"}}};
+        "ONNX or GGUF files, or PyTorch references; each is compared with the first"}}};
   add_preprocessor_option(command.options, arguments->reference);
   add_model_options(command.options, arguments->reference, arguments->inputs, arguments->engine);
+  command.options.push_back(llama_cpp_option(arguments->llama_cpp));
   add_schedule_options(command.options, arguments->schedule);
   command.inputs = [arguments] { return files_read(arguments->models, arguments->inputs); };
   command.run = [arguments](const CommonOptions& common) { return run_bench(*arguments, common); };

@@ -1,5 +1,5 @@
 // driftline capture MODEL -o TRACE
-#include "check/capture.h"
+#include "capture/capture.h"
 
 #include <fmt/format.h>
 
@@ -27,11 +27,12 @@ Command capture_command() {
       "  driftline capture model.onnx --inputs reference.trace -o port.trace\n"
       "  driftline compare reference.trace port.trace",
       {{"MODEL", &request.model.name, "",
-        "A Hugging Face id or folder, file.py:function, or an ONNX file"},
+        "A Hugging Face id or folder, file.py:function, or an ONNX or GGUF file"},
        {"-o,--output", &arguments->output, "TRACE", "The folder to write", true},
        {"--reference", &request.preprocessor, "REFERENCE",
-        "For an ONNX file: the model whose tokenizer or processor makes its inputs"}}};
+        "For such a file: the model whose tokenizer or processor makes its inputs"}}};
   add_model_options(command.options, request.model, request.inputs, request.engine);
+  command.options.push_back(llama_cpp_option(request.llama_cpp));
   command.inputs = [arguments] {
     return files_read({arguments->request.model.name, arguments->request.preprocessor},
                       arguments->request.inputs);

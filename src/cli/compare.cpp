@@ -31,7 +31,7 @@ std::optional<DType> parse_precision(const std::string& name) {
   throw Error("unknown precision `" + name + "`").help("use fp64, fp32, fp16 or bf16");
 }
 
-Json pair_json(const Measurement& measured, const Ruling& judgement) {
+Json pair_json(const Measurement& measured, const PairResult& judgement) {
   const Record& record = *measured.pair.reference;
   const Drift& drift = measured.drift;
   Json json = {{"reference", record.name},
@@ -60,7 +60,7 @@ std::string table_of(const TraceComparison& comparison) {
       "\n" + fmt::format(kRow, "status", "error", "explained", "cosine", "max abs", "tensor");
   for (std::size_t i = 0; i < comparison.measurements.size(); ++i) {
     const Measurement& measured = comparison.measurements[i];
-    const Ruling& judgement = comparison.judgements[i];
+    const PairResult& judgement = comparison.judgements[i];
     const bool known = measured.fit != Fit::none;
     const bool judged = known && judgement.status != Status::downstream;
     std::string name = label_of(*measured.pair.reference);

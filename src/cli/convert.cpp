@@ -4,9 +4,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
 #include "cli/cost_options.h"
+#include "engine/provider.h"
 #include "graph/read.h"
+#include "reference/inputs.h"
 #include "report/json_report.h"
 #include "support/cleanup.h"
 #include "support/text.h"
@@ -35,55 +36,41 @@ struct Remarks {
 };
 
 // A model is often converted for a GPU on a machine that has none.
-bool starts(Arena& arena, const OrtSettings& settings, Remarks& remarks) {
+void fall_back_to_cpu(Launch& launch, Remarks& remarks) {
+  EngineRequest& engine = launch.request.engine;
   try {
-    if (!settings.provider.is_cpu()) Ort(arena, settings).require_provider();
-    return true;
+    if (!is_cpu(engine.provider)) require_provider(launch);
   } catch (const Error& error) {
-    if (!is_nvidia(settings.provider.key)) throw;
+    if (!is_nvidia(provider_key(engine.provider))) throw;
     remarks.warnings.push_back(std::string("calibrated on the CPU, since ") + error.what());
-    return false;
+    engine = {.library = engine.library,
+              .threads = engine.threads,
+              .timeout = engine.timeout,
+              .custom_ops = engine.custom_ops};
   }
 }
 
-void require_provider(const EngineRequest& request) {
-  Arena arena;
-  std::optional<Reference> python;
-  Ort(arena, engine_settings(request, [&]() -> Reference& { return python.emplace(arena); }))
-      .require_provider();
-}
-
-void calibrate(Converter& converter, const ConvertArguments& arguments, Remarks& remarks) {
+void calibrate(Converter& converter, const ConvertArguments& arguments, LazyPython& python,
+               Launch launch, Remarks& remarks) {
   const std::vector<onnx::Port>& ports = converter.source().graph.inputs;
   InputSources sources = read_inputs(arguments.inputs);
-  Arena arena;
-  std::optional<Reference> python;
   const bool prepares = !arguments.reference.name.empty();
-  if (prepares) python.emplace(arena).load(arguments.reference, arguments.engine.threads);
-  const bool reads_text = prepares && python->call({{"call", "fingerprint"}}).at("tokenizer");
+  if (prepares) python().load(arguments.reference, arguments.engine.threads);
+  const bool reads_text = prepares && python().call({{"call", "fingerprint"}}).at("tokenizer");
   const SampleSet samples(std::move(sources), ports, reads_text, 2);
   const auto taken =
       std::span(samples.all()).first(std::min(samples.all().size(), kMostCalibrationSamples));
-  const Convention convention = convention_of(converter.source());
+  fall_back_to_cpu(launch, remarks);
+  const std::unique_ptr<Engine> engine = open_engine(launch);
   std::vector<TensorMap> batches;
   for (const InputSources& batch : samples.batches(taken, 1)) {
-    TensorMap given =
-        prepares ? python->prepare(batch, &ports, convention).feeds : given_tensors(batch);
-    batches.push_back(
-        complete_feeds(converter.source(), given,
-                       samples.made_up() ? std::optional(batch.request.seed) : std::nullopt));
+    TensorMap given = prepares ? python().prepare(batch, &ports, engine->traits().convention).feeds
+                               : given_tensors(batch);
+    batches.push_back(complete_feeds(
+        *engine, given, samples.made_up() ? std::optional(batch.request.seed) : std::nullopt));
   }
-  const OrtSettings settings = engine_settings(
-      arguments.engine, [&]() -> Reference& { return python ? *python : python.emplace(arena); });
-  Ort engine(arena, starts(arena, settings, remarks) ? settings : settings.on_cpu());
-  python.reset();
-  try {
-    converter.calibrate(engine, batches);
-  } catch (const WorkerLost& lost) {
-    throw Error(std::string("ONNX Runtime ") + lost.what())
-        .at(arguments.model)
-        .help("`driftline check` finds the node");
-  }
+  python.stop();
+  naming_crash(*engine, arguments.model, [&] { converter.calibrate(launch, batches); });
   if (samples.made_up()) {
     remarks.warnings.emplace_back(
         "calibrated on made-up inputs; give --inputs like those that the model will see");
@@ -125,7 +112,11 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
   require_model_writable(arguments.output, common, inputs);
   arguments.options.threads = common.threads;
   arguments.options.computes_bf16 = is_nvidia(provider);
-  if (!on_cpu && !is_nvidia(provider)) require_provider(arguments.engine);
+  Arena arena;
+  LazyPython python(arena);
+  const Launch launch{
+      arena, std::ref(python), {.engine = arguments.engine}, {arguments.model}, Purpose::run};
+  if (!on_cpu && !is_nvidia(provider)) require_provider(launch);
   const onnx::Model source = onnx::read_model(arguments.model);
   // Beside the output, since TMPDIR may be memory.
   const TemporaryPath work = TemporaryPath::beside(arguments.output);
@@ -139,7 +130,7 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
   Remarks remarks;
   const bool has_inputs = !arguments.inputs.file.empty() || has_media(arguments.inputs);
   if (wanted == Precision::int8_static || (has_inputs && traits_of(wanted).block_bits > 0)) {
-    calibrate(converter, arguments, remarks);
+    calibrate(converter, arguments, python, launch, remarks);
   } else if (has_inputs) {
     remarks.notes.push_back(arguments.precision + " needs no inputs, so they were not read");
   }
@@ -152,7 +143,7 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
   const std::string_view name = traits_of(wanted).name;
   std::string text =
       printable(fmt::format("wrote {}: {}, from {}; {} of {} in {}", arguments.output,
-                            byte_size(bytes), byte_size(size_on_disk(source)),
+                            byte_size(bytes), byte_size(source.size_on_disk()),
                             std::ranges::count(plan, wanted), counted(std::ssize(plan), "layer"),
                             name)) +
       "\n";
@@ -171,7 +162,7 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
                            {"output", arguments.output},
                            {"precision", name},
                            {"bytes", bytes},
-                           {"source_bytes", size_on_disk(source)},
+                           {"source_bytes", source.size_on_disk()},
                            {"layers", layers},
                            {"warnings", remarks.warnings},
                            {"notes", remarks.notes}});

@@ -35,20 +35,6 @@ void add_preprocessor_option(std::vector<Option>& options, ReferenceSource& refe
                      "The model whose tokenizer or processor makes the inputs"});
 }
 
-bool has_media(const InputRequest& inputs) {
-  return !inputs.prompts.empty() || !inputs.images.empty() || !inputs.sounds.empty();
-}
-
-TensorMap given_tensors(const InputSources& sources) {
-  if (has_media(sources.request)) {
-    throw Error("prompts, pictures and sounds need the model's preprocessor")
-        .help("add --reference with its Hugging Face id or folder, or give tensors with --inputs");
-  }
-  TensorMap tensors;
-  for (const auto& [name, tensor] : sources.tensors) tensors[name] = tensor;
-  return tensors;
-}
-
 void require_model_writable(const std::filesystem::path& output, const CommonOptions& common,
                             std::span<const std::filesystem::path> inputs) {
   namespace fs = std::filesystem;

@@ -14,11 +14,6 @@ void add_convert_options(std::vector<Option>& options, ConvertOptions& convert);
 // --reference, for a command that needs one only to turn prompts, pictures and sound into tensors.
 void add_preprocessor_option(std::vector<Option>& options, ReferenceSource& reference);
 
-bool has_media(const InputRequest& inputs);
-
-// The inputs of a command that has no reference. Throws Error if they need one.
-TensorMap given_tensors(const InputSources& sources);
-
 // Throws Error unless a model can be written there without replacing one of `inputs`.
 void require_model_writable(const std::filesystem::path& output, const CommonOptions& common,
                             std::span<const std::filesystem::path> inputs);

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "check/contract.h"
 #include "cli/command.h"
+#include "verdict/contract.h"
 
 namespace driftline {
 

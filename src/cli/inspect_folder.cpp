@@ -3,13 +3,15 @@
 
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
 #include "cli/model_options.h"
-#include "engines/kernels.h"
+#include "engine/provider.h"
+#include "engine/table.h"
 #include "pipeline/audit.h"
 #include "report/json_report.h"
 #include "report/table.h"
+#include "support/lists.h"
 #include "support/text.h"
+#include "verdict/decide.h"
 
 namespace driftline {
 namespace {
@@ -19,35 +21,32 @@ class Kernels {
  public:
   explicit Kernels(EngineRequest request) : request_(std::move(request)) {}
 
-  void audit(const std::string& part, const onnx::Model& model, const std::string& provider,
-             Report& report) {
+  void audit(const std::string& part, const std::filesystem::path& model,
+             const std::string& provider, Evidence& evidence) {
     const KernelSupport support = find(model, provider);
     if (!support.unknown.empty())
-      report.coverage.unexercised.push_back("the kernels of " + provider + " (" + support.unknown +
-                                            ")");
+      add_new(evidence.coverage.unexercised,
+              {"the kernels of " + provider + " (" + support.unknown + ")"});
     for (const MissingKernel& missing : support.missing) {
-      Fault& fault = report.faults.emplace_back(
-          folder_fault(part, missing.nodes.at(0), "provider",
+      Finding& fault = evidence.faults.emplace_back(
+          folder_fault(part, missing.nodes.at(0), Cause::provider,
                        fmt::format("{} has no kernel for {}", provider, missing.describe()),
                        counted(std::ssize(missing.nodes), "node") +
                            (provider == "cpu" ? " cannot run"
                                               : " will fall back to the CPU, between two copies")));
-      fault.nodes = missing.nodes;
-      fault.operation = missing.op;
+      fault.site.nodes = missing.nodes;
+      fault.site.operation = missing.op;
     }
   }
 
  private:
-  KernelSupport find(const onnx::Model& model, const std::string& provider) {
-    const auto python = [&]() -> Reference& {
-      return python_ ? *python_ : python_.emplace(arena_);
-    };
+  KernelSupport find(const std::filesystem::path& model, const std::string& provider) {
     EngineRequest request = request_;
     if (provider_key(request.provider) != provider)
       request = {.library = request_.library, .provider = provider};
     try {
-      Ort engine(arena_, engine_settings(request, python));
-      return find_missing_kernels(engine, model);
+      return open_engine({arena_, std::ref(python_), {.engine = request}, {model}, Purpose::run})
+          ->missing_kernels();
     } catch (const Error& error) {
       return {.unknown = error.what()};
     }
@@ -55,7 +54,7 @@ class Kernels {
 
   EngineRequest request_;
   Arena arena_;
-  std::optional<Reference> python_;
+  LazyPython python_{arena_};
 };
 
 Json ports_json(const std::vector<onnx::Port>& ports) {
@@ -86,9 +85,9 @@ int inspect_folder(const std::filesystem::path& path, const EngineRequest& engin
   const Folder folder = read_folder(path);
   const auto graphs = read_graphs(folder);
   const std::string asked = engine.provider.empty() ? "" : provider_key(engine.provider);
-  Report report{.command = "inspect"};
-  if (folder.config) audit_providers(folder, asked, report);
-  audit_graphs(folder, graphs, report);
+  Evidence evidence{.engine = "ONNX"};
+  if (folder.config) audit_providers(folder, asked, evidence);
+  audit_graphs(folder, graphs, evidence);
 
   Kernels kernels(engine);
   Table table{{"part", "file", "provider", "nodes", "head size"}};
@@ -101,7 +100,7 @@ int inspect_folder(const std::filesystem::path& path, const EngineRequest& engin
       const std::string file = graph.file.lexically_relative(path).string();
       if (const std::string wanted = asked.empty() ? provider : asked;
           wanted != "cpu" || !asked.empty())
-        kernels.audit(part.name, model, wanted, report);
+        kernels.audit(part.name, graph.file, wanted, evidence);
       table.rows.push_back({part.name + (graph.stage.empty() ? "" : "/" + graph.stage), file,
                             provider, std::to_string(model.graph.nodes.size()),
                             head_sizes(part, model)});
@@ -115,8 +114,9 @@ int inspect_folder(const std::filesystem::path& path, const EngineRequest& engin
                        {"outputs", ports_json(model.graph.outputs)}});
     }
   }
-  std::vector<std::string>& unknown = report.coverage.unexercised;
-  unknown.erase(std::ranges::unique(unknown).begin(), unknown.end());
+  // An audit runs nothing, so it claims no more than that it found nothing.
+  Report report = describe(evidence);
+  report.command = "inspect";
   report.verdict = report.faults.empty() ? Verdict::pass : Verdict::fail;
   report.headline = fmt::format(
       "{} in the audit of {}; nothing was run",

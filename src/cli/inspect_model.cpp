@@ -4,15 +4,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "check/candidate.h"
-#include "check/setup.h"
 #include "cli/cost_options.h"
-#include "engines/placement.h"
 #include "formats/open.h"
 #include "graph/inline.h"
 #include "graph/read.h"
 #include "graph/stored_weights.h"
 #include "pipeline/folder.h"
+#include "reference/inputs.h"
 #include "report/json_report.h"
 #include "report/placement.h"
 #include "report/table.h"
@@ -57,35 +55,17 @@ struct RunRequest {
   EngineRequest engine;
 };
 
-struct Profiled {
-  std::vector<Kernel> kernels;
-  std::vector<Placement> placements;
-};
-
-Profiled run_profiled(const std::filesystem::path& path, onnx::Model model,
-                      const RunRequest& request) {
+Execution run_profiled(const std::filesystem::path& path, const RunRequest& request) {
   TensorMap given = given_tensors(read_inputs(request.inputs));
   const auto seed = given.empty() ? std::optional(0) : std::nullopt;
-  const Workload workload = make_workload(model, complete_feeds(model, given, seed), 0);
   Arena arena;
-  std::optional<Reference> python;
-  Ort engine(arena, engine_settings(request.engine,
-                                    [&]() -> Reference& { return python.emplace(arena); }));
-  try {
-    const PlacementSurvey survey(engine, path, workload);
-    if (engine.settings().provider.is_cpu()) return {survey.kernels()};
-    Placement placement = survey.placement(model);
-    Ort cpu(arena, engine.settings().on_cpu());
-    onnx::inline_functions(model);
-    const TensorMap& feeds = workload.steps[0];
-    placement.attention =
-        survey.attention(cpu, widen(open_up(model, cpu, feeds).unexpanded).model, widen(feeds));
-    return {survey.kernels(), {placement}};
-  } catch (const WorkerLost& lost) {
-    throw Error(std::string("ONNX Runtime ") + lost.what())
-        .at(path)
-        .help("`driftline check` finds the node");
-  }
+  LazyPython python(arena);
+  const auto engine =
+      open_engine({arena, std::ref(python), {.engine = request.engine}, {path}, Purpose::profile});
+  const Workload workload{{complete_feeds(*engine, given, seed)}};
+  Execution execution;
+  naming_crash(*engine, path, [&] { execution = engine->survey(workload); });
+  return execution;
 }
 
 // Each weight matrix with its stored precision, and the kernel that applied it if there was a run.
@@ -220,7 +200,7 @@ int inspect_graph(const std::filesystem::path& path, bool all, const RunRequest&
   json["external_data"] = items;
   add_line("operators", largest_first(contents.operators,
                                       [](std::int64_t number) { return std::to_string(number); }));
-  const auto [kernels, placements] = run.wanted ? run_profiled(path, model, run) : Profiled();
+  const auto [kernels, placements] = run.wanted ? run_profiled(path, run) : Execution();
   try {
     text += layer_table(json["layers"] = layers_of(model, run.wanted ? &kernels : nullptr), all);
   } catch (const Error& error) {  // a broken graph is still worth a look

@@ -1,10 +1,12 @@
 // The command line: parses arguments, runs one command, and turns failures into exit code 2.
 #include <CLI/CLI.hpp>
+#include <charconv>
+#include <cmath>
 #include <new>
 
 #include "cli/report_files.h"
 #include "driftline/program.h"
-#include "engines/ort.h"
+#include "engine/table.h"
 #include "report/redactor.h"
 #include "support/cleanup.h"
 #include "support/parallel.h"
@@ -50,10 +52,29 @@ class HelpFormatter : public CLI::Formatter {
   std::string make_footer(const CLI::App* /*app*/) const override { return {}; }
 };
 
+// The parser's own conversion takes "0,01" for 1, and "010" for 8.
+template <typename T>
+T parse_number(const std::string& flag, std::string_view text) {
+  T number{};
+  const std::string_view digits = text.substr(text.starts_with('+') ? 1 : 0);
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
+  if (error == std::errc() && end == digits.end() && !std::isnan(static_cast<double>(number)))
+    return number;
+  const char* kind =
+      std::is_integral_v<T> ? "a whole number, such as 16" : "a number, such as 0.01";
+  throw CLI::ValidationError(flag, "`" + std::string(text) + "` is not " + kind);
+}
+
 void add_option(CLI::App& parser, const Option& option) {
   const auto add = [&]<typename T>(T* target) {
     if constexpr (std::is_same_v<T, bool>) {
       return parser.add_flag(option.name, *target, option.help);
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      const auto parse = [target, name = option.name](const std::string& text) {
+        *target = parse_number<T>(name, text);
+      };
+      return parser.add_option_function<std::string>(option.name, parse, option.help)
+          ->type_name(option.value);
     } else {
       return parser.add_option(option.name, *target, option.help)->type_name(option.value);
     }
@@ -154,7 +175,7 @@ Error usage_error(const CLI::App& app, const CLI::ParseError& error) {
 }
 
 int run(int argc, char** argv) {
-  if (argc == 2 && argv[1] == kOrtWorkerArgument) return serve_onnxruntime();
+  if (const auto code = argc == 2 ? serve_engine(argv[1]) : std::nullopt) return *code;
   use_program(own_executable());
   if (argc == 2 && argv[1] == kTuneWorkerArgument) return serve_tune();
   CLI::App app("Finds where an inference engine's port of a PyTorch model goes wrong.",

@@ -1,7 +1,7 @@
 #include "cli/model_options.h"
 
 #include "driftline/error.h"
-#include "engines/provider.h"
+#include "engine/provider.h"
 #include "graph/read.h"
 #include "pipeline/folder.h"
 #include "report/document.h"
@@ -30,18 +30,23 @@ void add_model_options(std::vector<Option>& options, ReferenceSource& reference,
   add_engine_options(options, engine);
 }
 
+Option llama_cpp_option(std::string& prefix) {
+  return {"--llama-cpp", &prefix, "PREFIX",
+          "The llama.cpp that runs a GGUF file (default: the one on PATH)"};
+}
+
 void add_engine_options(std::vector<Option>& options, EngineRequest& engine) {
   options.insert(
       options.end(),
       {{"--provider", &engine.provider, "NAME",
-        "ONNX Runtime's execution provider: cpu (default), cuda, tensorrt, openvino, webgpu, ..."},
+        "An ONNX model's execution provider: cpu (default), cuda, tensorrt, openvino, webgpu, ..."},
        {"--provider-option", &engine.provider_options, "KEY=VALUE",
         "An option of that provider; repeat it for more"},
        {"--provider-library", &engine.provider_library, "FILE",
         "The library of a plugin provider (default: the one in its Python package)"},
        {"--custom-ops", &engine.custom_ops, "FILE", "A library of custom operators to load"},
        {"--ort-library", &engine.library, "FILE",
-        "The libonnxruntime to test (default: the one in your onnxruntime package)"}});
+        "The library that runs an ONNX model (default: the one in your Python package)"}});
 }
 
 void finish_engine_options(EngineRequest& engine, const CommonOptions& common) {

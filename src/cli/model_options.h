@@ -13,6 +13,8 @@ void add_model_options(std::vector<Option>& options, ReferenceSource& reference,
                        InputRequest& inputs, EngineRequest& engine);
 
 // Adds those of them that choose the engine and its provider.
+Option llama_cpp_option(std::string& prefix);
+
 void add_engine_options(std::vector<Option>& options, EngineRequest& engine);
 
 // Completes `engine` from the common options. Throws Error for values out of range.

@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
 #include "formats/open.h"
+#include "reference/inputs.h"
 #include "report/json_report.h"
 #include "report/redactor.h"
 #include "report/terminal.h"

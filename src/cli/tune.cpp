@@ -31,7 +31,7 @@ TuneRequest request_of(const TuneArguments& arguments, const CommonOptions& comm
   TuneRequest request = arguments.request;
   request.objective = objective_named(arguments.objective);
   request.contract = arguments.gate.contract(request.inputs);
-  if (!request.contract.has_limits() && request.contract.tests.empty())
+  if (!has_limits(request.contract.gate) && request.contract.tests.empty())
     throw Error("tune needs a contract")
         .help("give --max-kl, --max-error, --min-top1, --test or --contract");
   constexpr int kMostSamples = 100'000;

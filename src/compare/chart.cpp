@@ -17,7 +17,7 @@ Standing standing_of(Status status) {
   return status == Status::doubtful ? Standing::doubtful : Standing::unjudged;
 }
 
-ChartPoint point_of(const Measurement& measured, const Ruling& ruling) {
+ChartPoint point_of(const Measurement& measured, const PairResult& ruling) {
   const Record& reference = *measured.pair.reference;
   const Record& candidate = *measured.pair.candidate;
   const std::string& module = reference.module.empty() ? candidate.module : reference.module;
@@ -31,13 +31,13 @@ ChartPoint point_of(const Measurement& measured, const Ruling& ruling) {
   return point;
 }
 
-void add_map(const Measurement& measured, const Ruling& ruling, Charts& charts) {
+void add_map(const Measurement& measured, const PairResult& ruling, Charts& charts) {
   const Record& reference = *measured.pair.reference;
   if (measured.fit != Fit::same_shape || reference.tensor.size() > kMostMapped ||
       charts.maps.size() == kMostMaps)
     return;
   std::optional<ErrorMap> map =
-      map_error(reference.tensor, measured.pair.candidate->tensor, {.masked = measured.masked}, {});
+      map_error(reference.tensor, measured.pair.candidate->tensor, {.masked = measured.masked});
   if (!map) return;
   map->stream = reference.stream;
   map->step = reference.step;

@@ -9,24 +9,24 @@
 namespace driftline {
 namespace {
 
-void name_cause(const Measurement& measured, double explained, Fault& fault) {
+void name_cause(const Measurement& measured, double explained, Finding& fault) {
   const Drift& drift = measured.drift;
   if (drift.disagreeing > 0) {
     const Tensor& reference = measured.pair.reference->tensor;
     if (measure_drift(reference, reference).nonfinite == 0) {
-      fault.cause = "overflow";
+      fault.cause = Cause::overflow;
       fault.explanation = "the reference is finite throughout";
     }
     return;
   }
   if (measured.integers || drift.reference_norm == 0) return;
   if (drift.candidate_norm == 0) {
-    fault.cause = "zeros";
+    fault.cause = Cause::zeros;
     fault.summary = "the candidate is all zeros";
     return;
   }
   if (measured.masked && drift.max_abs > 5e3) {
-    fault.cause = "mask";
+    fault.cause = Cause::mask;
     fault.summary = "other entries are masked";
     return;
   }
@@ -35,12 +35,12 @@ void name_cause(const Measurement& measured, double explained, Fault& fault) {
   if (drift.count < kFewestForAPattern) return;
   if (sine <= std::min(explained, measured.error / 4) && drift.unequal >= kFewestForAPattern) {
     const double factor = drift.norm_ratio() * drift.cosine();
-    fault.cause = "scale";
+    fault.cause = Cause::scale;
     fault.summary = fmt::format("values are {:.5g} times the reference's", factor);
     fault.explanation = "one factor explains the whole difference";
     fault.parameters.push_back({"factor", {factor}});
   } else if (sine > 0.5 && std::abs(drift.norm_ratio() - 1) <= std::min(explained, 1e-4)) {
-    fault.cause = "layout";
+    fault.cause = Cause::layout;
     fault.explanation = "the norm is right, as if the values were permuted or rotated";
   }
 }
@@ -79,18 +79,18 @@ std::string describe_difference(const Measurement& measured) {
   return "error " + scientific(measured.error);
 }
 
-Fault describe_jump(const Measurement& measured, const Ruling& judgement,
-                    const Measurement* last_agreeing, DType arithmetic) {
+Finding describe_jump(const Measurement& measured, const PairResult& judgement,
+                      const Measurement* last_agreeing, DType arithmetic) {
   const Record& reference = *measured.pair.reference;
   const Record& candidate = *measured.pair.candidate;
-  Fault fault;
+  Finding fault;
   const std::string& module = reference.module.empty() ? candidate.module : reference.module;
-  fault.modules = {module.empty() ? reference.name : module};
-  fault.node = candidate.name;
-  fault.nodes = {candidate.node.empty() ? candidate.name : candidate.node};
-  fault.operation = reference.operation;
-  fault.step = reference.step;
-  if (!reference.stream.empty()) fault.stream = reference.stream;
+  fault.site.modules = {module.empty() ? reference.name : module};
+  fault.site.node = candidate.name;
+  fault.site.nodes = {candidate.node.empty() ? candidate.name : candidate.node};
+  fault.site.operation = reference.operation;
+  fault.site.step = reference.step;
+  if (!reference.stream.empty()) fault.site.stream = reference.stream;
   if (reference.rank != 0) fault.parameters.push_back({"rank", {1.0 * reference.rank}});
   fault.arithmetic =
       (judgement.incoming > 0 ? "incoming error plus " : "") + precision_name(arithmetic);
@@ -105,15 +105,15 @@ Fault describe_jump(const Measurement& measured, const Ruling& judgement,
                                             : fmt::format("after {}, the last to agree",
                                                           label_of(*last_agreeing->pair.reference));
   if (const Record* unpaired = unmatched_origin(measured, last_agreeing)) {
-    fault.modules = {unpaired->module.empty() ? unpaired->name : unpaired->module};
-    fault.operation = unpaired->operation;
+    fault.site.modules = {unpaired->module.empty() ? unpaired->name : unpaired->module};
+    fault.site.operation = unpaired->operation;
     fault.summary = "values stop matching";
     fault.evidence = fmt::format("from {}, which nothing resembles, to {}, which differs",
                                  label_of(*unpaired), label_of(reference));
   } else {
     name_cause(measured, judgement.explained, fault);
   }
-  if (measured.pair.basis == PairedBy::value && fault.cause == "unknown") {
+  if (measured.pair.basis == PairedBy::value && fault.cause == Cause::unknown) {
     fault.evidence += "; paired by value, so an earlier unmatched tensor may hold it";
   }
   if (reference.rank != 0) fault.evidence += fmt::format("; on rank {}", reference.rank);

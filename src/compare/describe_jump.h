@@ -3,7 +3,7 @@
 #include <string>
 
 #include "compare/first_jump.h"
-#include "driftline/report.h"
+#include "verdict/evidence.h"
 
 namespace driftline {
 
@@ -15,7 +15,7 @@ std::string describe_difference(const Measurement& measured);
 
 // `last_agreeing` is null or earlier in the same array. Nothing is rerun, so the cause is never
 // proven.
-Fault describe_jump(const Measurement& measured, const Ruling& judgement,
-                    const Measurement* last_agreeing, DType arithmetic);
+Finding describe_jump(const Measurement& measured, const PairResult& judgement,
+                      const Measurement* last_agreeing, DType arithmetic);
 
 }  // namespace driftline

@@ -6,22 +6,11 @@
 #include <map>
 
 #include "compare/order.h"
+#include "judge/margins.h"
 
 namespace driftline {
 namespace {
 
-// docs/compare.md explains these margins.
-constexpr double kGrowth = 3;
-constexpr double kClearJump = 3;
-constexpr double kNarrowSteps = 4;  // 16-bit types: sums are taken in fp32, then rounded once
-constexpr double kWideSteps = 256;  // fp32 and fp64: long sums round at every term
-// A dump's first computed tensor may come from deep in the model, with all the error before it.
-constexpr double kUnseenDepth = 3;
-// What fp16 or TF32 arithmetic can leave in a tensor that is stored as fp32.
-constexpr double kHiddenNarrowing = 8e-3;
-// With this much incoming error, a few argmax or top-k results can flip on near ties.
-constexpr double kFlipsTies = 1e-4;
-constexpr double kMostFlipped = 0.1;
 constexpr std::size_t kLookAhead = 4096;
 
 double rounding_of(DType dtype) {
@@ -74,8 +63,8 @@ class StreamJudge {
     }
   }
 
-  std::vector<Ruling> judge_all() {
-    std::vector<Ruling> judgements(stream_.size());
+  std::vector<PairResult> judge_all() {
+    std::vector<PairResult> judgements(stream_.size());
     for (std::size_t i = 0; i < stream_.size(); ++i) {
       const Status status = (judgements[i] = judge(i)).status;
       if (status == Status::fault || status == Status::other_input) break;
@@ -85,9 +74,9 @@ class StreamJudge {
   }
 
  private:
-  [[nodiscard]] Ruling judge(std::size_t index) const {
+  [[nodiscard]] PairResult judge(std::size_t index) const {
     const Measurement& measured = stream_[index];
-    Ruling result{.status = Status::agrees, .incoming = incoming_};
+    PairResult result{.status = Status::agrees, .incoming = incoming_};
     if (!measured.integers) {
       result.rounding = std::max(rounding_of(arithmetic_), rounding_of(measured.precision)) +
                         underflow_of(measured);
@@ -158,7 +147,7 @@ class StreamJudge {
 
   // A span whose ends agree needs no match inside. A clear jump between tensors of one name and
   // shape is never excused: the dump's author chose to compare them.
-  [[nodiscard]] bool is_bridged(std::size_t index, const Ruling& judgement) const {
+  [[nodiscard]] bool is_bridged(std::size_t index, const PairResult& judgement) const {
     const Measurement& measured = stream_[index];
     if (measures_output(measured) || (measured.pair.basis == PairedBy::name &&
                                       (judgement.status == Status::fault || measured.integers ||
@@ -247,8 +236,8 @@ DType arithmetic_of(std::span<const Measurement> stream) {
   return coarsest;
 }
 
-std::vector<Ruling> judge_stream(std::span<const Measurement> stream,
-                                 std::optional<DType> declared) {
+std::vector<PairResult> judge_stream(std::span<const Measurement> stream,
+                                     std::optional<DType> declared) {
   return StreamJudge(stream, declared).judge_all();
 }
 

@@ -32,7 +32,7 @@ enum class Status : std::uint8_t {
 
 std::string_view status_name(Status status);
 
-struct Ruling {
+struct PairResult {
   Status status = Status::downstream;
   double incoming = 0;
   double rounding = 0;     // the part of `explained` that is new rounding
@@ -46,7 +46,7 @@ DType arithmetic_of(std::span<const Measurement> stream);
 
 // One judgement for each measurement of a stream, which must be in execution order. `declared`
 // replaces arithmetic_of().
-std::vector<Ruling> judge_stream(std::span<const Measurement> stream,
-                                 std::optional<DType> declared);
+std::vector<PairResult> judge_stream(std::span<const Measurement> stream,
+                                     std::optional<DType> declared);
 
 }  // namespace driftline

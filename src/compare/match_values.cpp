@@ -14,12 +14,12 @@
 #include <map>
 
 #include "compare/fingerprint.h"
+#include "judge/margins.h"
 
 namespace driftline {
 namespace {
 
-constexpr double kResembles = 0.5;  // the largest separation of tensors that look alike
-constexpr double kUnrelated = 3;    // more than any separation
+constexpr double kNoSeparation = 3;  // more than any separation
 // Each reference looks at the candidates nearest its own position: all that the budget allows.
 constexpr std::size_t kComparisonBudget = 10'000'000;
 constexpr std::size_t kSmallestWindow = 64;
@@ -32,7 +32,7 @@ struct Group {
 
 struct Choice {
   std::optional<std::size_t> index;
-  double separation = kUnrelated;
+  double separation = kNoSeparation;
 
   void offer(std::size_t other, double its_separation) {
     if (its_separation < separation) *this = {other, its_separation};
@@ -42,7 +42,7 @@ struct Choice {
 class GroupMatcher {
  public:
   GroupMatcher(Pass& pass, const Group& group)
-      : pass_(pass), group_(group), closest_(group.candidates.size(), kUnrelated) {
+      : pass_(pass), group_(group), closest_(group.candidates.size(), kNoSeparation) {
     for (const std::size_t i : group.references) {
       references_.push_back(fingerprint_of(pass.reference[i]->tensor));
     }
@@ -86,9 +86,9 @@ class GroupMatcher {
       if (candidate.tensor.shape == reference.tensor.shape) last_inside = index;
     }
     // Fusion can move a module's last step into a neighbour, which then holds the better match.
-    const bool moved = anywhere.separation < std::min(kResembles, inside.separation / 4);
+    const bool moved = anywhere.separation < std::min(kRankedByValue, inside.separation / 4);
     if (anywhere.index && moved) return RecordMatch{*anywhere.index, PairedBy::value};
-    if (inside.index && inside.separation < kResembles)
+    if (inside.index && inside.separation < kRankedByValue)
       return RecordMatch{*inside.index, PairedBy::module};
     if (last_inside) return RecordMatch{*last_inside, PairedBy::module};
     return std::nullopt;

@@ -11,6 +11,7 @@
 
 #include "compare/fingerprint.h"
 #include "compare/order.h"
+#include "judge/margins.h"
 #include "support/parallel.h"
 #include "support/progress.h"
 
@@ -18,7 +19,6 @@ namespace driftline {
 namespace {
 
 constexpr double kPeakShare = 0.125;
-constexpr double kLargestF16 = 65504;
 constexpr std::size_t kMostPermutedAxes = 5;
 // Pairs from this size up get every thread in turn; smaller ones get one thread each.
 constexpr std::int64_t kLargeElements = std::int64_t{1} << 22;
@@ -91,7 +91,7 @@ Drift measure_parts(const std::vector<Tensor>& reference, const std::vector<Tens
 // Whether the reference side reaches down to a fill that masks use, and nowhere near as far up.
 bool may_hold_fill(const Drift& drift) {
   const double low = drift.reference_min;
-  const bool usual = std::abs(low + 1e4) < 500 || std::abs(low + kLargestF16) < 500 || low < -9e5;
+  const bool usual = std::abs(low + 1e4) < 500 || std::abs(low + kLargestHalf) < 500 || low < -9e5;
   return drift.nonfinite > 0 || (usual && drift.reference_max < -low / 8);
 }
 
@@ -150,7 +150,7 @@ Measurement measure(const RecordPair& pair, const Padding* padding, int threads)
   if (result.integers) return result;
   if (result.drift.disagreeing > 0) {
     const Drift whole = measure_drift(reference, reference, threads);
-    result.too_large = std::max(whole.reference_max, -whole.reference_min) > kLargestF16;
+    result.too_large = std::max(whole.reference_max, -whole.reference_min) > kLargestHalf;
   }
   // Equal tensors say nothing by their values: an fp32 run's embeddings may be bf16 weights.
   result.precision = result.drift.unequal == 0

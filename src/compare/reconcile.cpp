@@ -11,6 +11,7 @@
 #include "driftline/drift.h"
 #include "formats/listing.h"
 #include "formats/spool.h"
+#include "judge/margins.h"
 #include "support/files.h"
 #include "support/text.h"
 #include "trace/passes.h"
@@ -40,18 +41,18 @@ bool continues(const ForwardPass& pass) {
 }
 
 // A pass that continues pairs only if the one before it did: the same token may follow another.
-std::map<int, int> pair_steps(const std::vector<ForwardPass>& ours,
-                              const std::vector<ForwardPass>& theirs) {
+std::map<int, int> pair_steps(const std::vector<ForwardPass>& ref,
+                              const std::vector<ForwardPass>& got) {
   std::map<std::vector<float>, std::set<std::size_t>> free;
-  for (std::size_t i = 0; i < ours.size(); ++i) free[content_of(ours[i])].insert(i);
+  for (std::size_t i = 0; i < ref.size(); ++i) free[content_of(ref[i])].insert(i);
   std::map<int, int> steps;
   std::size_t expected = 0;
-  for (const ForwardPass& pass : theirs) {
+  for (const ForwardPass& pass : got) {
     std::set<std::size_t>& same = free[content_of(pass)];
     const auto found = continues(pass) ? same.find(expected) : same.begin();
-    expected = ours.size();
+    expected = ref.size();
     if (found == same.end()) continue;
-    steps[pass.step] = ours[*found].step;
+    steps[pass.step] = ref[*found].step;
     expected = *found + 1;
     same.erase(found);
   }
@@ -68,13 +69,13 @@ void renumber(const Trace& reference, Trace& candidate, const std::string& strea
     std::erase_if(found, [](const ForwardPass& pass) { return pass.ids() == nullptr; });
     return found;
   };
-  const std::vector<ForwardPass> ours = passes(reference);
-  const std::vector<ForwardPass> theirs = passes(candidate);
-  const std::map<int, int> steps = pair_steps(ours, theirs);
+  const std::vector<ForwardPass> ref = passes(reference);
+  const std::vector<ForwardPass> got = passes(candidate);
+  const std::map<int, int> steps = pair_steps(ref, got);
   const bool moved =
       std::ranges::any_of(steps, [](const auto& pair) { return pair.first != pair.second; });
-  if (steps.empty() || (!moved && steps.size() == theirs.size())) return;
-  const int past = std::min(ours.back().step, 1 << 30) + 1;
+  if (steps.empty() || (!moved && steps.size() == got.size())) return;
+  const int past = std::min(ref.back().step, 1 << 30) + 1;
   for (Record& record : candidate.records) {
     const auto paired = steps.find(record.step);
     if (record.stream == stream)
@@ -83,7 +84,7 @@ void renumber(const Trace& reference, Trace& candidate, const std::string& strea
   notes.push_back(fmt::format(
       "{} of the candidate's {}{} had the same tokens as one of the reference's, and only those "
       "were compared",
-      steps.size(), counted(std::ssize(theirs), "step"), stream.empty() ? "" : " in " + stream));
+      steps.size(), counted(std::ssize(got), "step"), stream.empty() ? "" : " in " + stream));
 }
 
 // One name in one step, on every rank that has it.
@@ -131,17 +132,16 @@ struct Groups {
 };
 
 // Of unrelated readings the likeliest stays, so that a wrong tensor is still compared.
-void choose_joinings(RankGroup& ours, RankGroup& theirs) {
-  constexpr double kUnrelated = 0.7;
+void choose_joinings(RankGroup& ref, RankGroup& got) {
   double least = 3;
-  const std::vector<Joining> their_ways = theirs.ways();
-  for (const Joining& own : ours.ways()) {
-    const std::vector<float> samples = ours.samples(own);
+  const std::vector<Joining> their_ways = got.ways();
+  for (const Joining& own : ref.ways()) {
+    const std::vector<float> samples = ref.samples(own);
     for (const Joining& other : their_ways) {
       if (element_count(own.shape) != element_count(other.shape)) continue;
-      const double distance = std::min(sample_distance(samples, theirs.samples(other)), kUnrelated);
+      const double distance = std::min(sample_distance(samples, got.samples(other)), kUnrelated);
       if (distance < 0.9 * least)
-        std::tie(ours.joining, theirs.joining, least) = std::tuple(own, other, distance);
+        std::tie(ref.joining, got.joining, least) = std::tuple(own, other, distance);
     }
   }
 }
@@ -181,12 +181,12 @@ std::set<int> ranks_of(const Trace& trace) {
 
 // Two ranks may be two stages on one side and two shards on the other.
 bool ranks_differ(const Trace& reference, const Trace& candidate) {
-  const std::set<int> ours = ranks_of(reference);
-  if (ours != ranks_of(candidate) || ours.size() < 2) return ours != ranks_of(candidate);
+  const std::set<int> ref = ranks_of(reference);
+  if (ref != ranks_of(candidate) || ref.size() < 2) return ref != ranks_of(candidate);
   const auto names = [&](const Trace& trace) {
     std::set<std::string_view> found;
     for (const Record& record : trace.records) {
-      if (record.rank == *ours.begin()) found.insert(record.name);
+      if (record.rank == *ref.begin()) found.insert(record.name);
     }
     return found.size();
   };
@@ -198,21 +198,21 @@ void join_ranks(Trace& reference, Trace& candidate, Notes& notes) {
   notes.push_back(
       fmt::format("the reference has {} and the candidate {}; each side's tensors were joined",
                   counted(std::ssize(ranks_of(reference)), "rank"), ranks_of(candidate).size()));
-  Groups ours(reference);
-  Groups theirs(candidate);
-  for (const auto& [key, index] : ours.index) {
-    if (const auto other = theirs.index.find(key); other != theirs.index.end())
-      choose_joinings(ours.list[index], theirs.list[other->second]);
+  Groups ref(reference);
+  Groups got(candidate);
+  for (const auto& [key, index] : ref.index) {
+    if (const auto other = got.index.find(key); other != got.index.end())
+      choose_joinings(ref.list[index], got.list[other->second]);
   }
-  reference.records = joined(ours);
-  candidate.records = joined(theirs);
+  reference.records = joined(ref);
+  candidate.records = joined(got);
 }
 
 // Unless tokens were forced, two greedy runs part at the first near tie. The first layer's values
 // of a token depend on little else, so they show whether it was the same.
 void drop_other_tokens(Trace& reference, Trace& candidate, Notes& notes) {
-  std::map<std::pair<std::string, int>, const Tensor*> ours;
-  for (const Record& record : reference.records) ours[{record.name, record.step}] = &record.tensor;
+  std::map<std::pair<std::string, int>, const Tensor*> ref;
+  for (const Record& record : reference.records) ref[{record.name, record.step}] = &record.tensor;
   std::map<int, int> parted;  // by row: the step
   std::map<int, int> picked;
   const auto generated = std::ranges::find(reference.records, "generated_ids", &Record::name);
@@ -225,8 +225,8 @@ void drop_other_tokens(Trace& reference, Trace& candidate, Notes& notes) {
         record.step < ids.shape[1] && record.tensor.size() == 1 &&
         record.tensor.at(0) != ids.at((row * ids.shape[1]) + record.step))
       picked[row] = record.step;
-    const auto own = ours.find({record.name, record.step});
-    if (name != ".layer_0.value" || !picked.contains(row) || own == ours.end() ||
+    const auto own = ref.find({record.name, record.step});
+    if (name != ".layer_0.value" || !picked.contains(row) || own == ref.end() ||
         own->second->shape != record.tensor.shape || record.tensor.size() == 0)
       continue;
     const auto newest = [](const Tensor& cache) { return sliced(cache, 1, cache.shape[1] - 1, 1); };

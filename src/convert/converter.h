@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "convert/rewrite.h"
-#include "engines/ort.h"
+#include "engine/table.h"
 
 namespace driftline {
 
@@ -38,14 +38,14 @@ class Converter {
 
   // Runs the source on sample inputs. That gives int8-static its ranges, and makes blocks round
   // most carefully where activations are large. Call it before anything is built.
-  void calibrate(Ort& engine, std::span<const TensorMap> batches);
+  void calibrate(const Launch& engine, std::span<const TensorMap> batches);
 
   // `plan` holds an effective precision for each layer.
   onnx::Model build(const std::vector<Precision>& plan);
 
   // For each layer, the relative error that it adds at that precision when its input is exact:
   // the root mean square over tokens, measured with the engine's own kernels.
-  std::vector<double> local_errors(Ort& engine, const TensorMap& feeds, Precision wanted);
+  std::vector<double> local_errors(const Launch& engine, const TensorMap& feeds, Precision wanted);
 
  private:
   [[nodiscard]] std::int64_t block_of(const Layer& layer, Use use) const;
@@ -57,7 +57,7 @@ class Converter {
   void rewrite(onnx::Model& model, const std::vector<Precision>& plan,
                const std::function<bool(const onnx::Node&)>& kept);
   // Runs a model with other outputs on each batch.
-  void observe(Ort& engine, onnx::Model model, const std::vector<std::string>& outputs,
+  void observe(const Launch& engine, onnx::Model model, const std::vector<std::string>& outputs,
                std::span<const TensorMap> batches,
                const std::function<void(const TensorMap&)>& take);
 

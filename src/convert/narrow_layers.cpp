@@ -96,7 +96,7 @@ class Narrower {
     const auto inputs = operands(node);
     const auto is_narrow = [&](const std::string& name) { return narrow_.contains(name); };
     if (std::ranges::none_of(inputs, is_narrow) || rewrite_.kept(node)) return false;
-    const bool product = onnx::product_count(node) > 0;
+    const bool product = onnx::matmul_count(node) > 0;
     return std::ranges::all_of(inputs, [&](const std::string& name) {
       return name.empty() || is_narrow(name) ||
              (aliases_.find(name) ? is_small_constant(name) : product);

@@ -60,19 +60,24 @@ double mean_relative(const Tensor& errors, const Tensor& norms) {
 
 }  // namespace
 
-void Converter::observe(Ort& engine, onnx::Model model, const std::vector<std::string>& outputs,
-                        std::span<const TensorMap> batches,
+void Converter::observe(const Launch& engine, onnx::Model model,
+                        const std::vector<std::string>& outputs, std::span<const TensorMap> batches,
                         const std::function<void(const TensorMap&)>& take) {
   if (outputs.empty()) return;
   model.graph.outputs.clear();
   for (const std::string& name : outputs) model.graph.outputs.push_back({name});
   remove_unused(model.graph);
-  engine.open(store_.splice(model, "observed.onnx"), {});
-  for (const TensorMap& feeds : batches) take(engine.run(feeds, outputs));
-  engine.close();
+  Launch launch = engine;
+  launch.part = {store_.splice(model, "observed.onnx")};
+  const std::unique_ptr<Engine> session = open_engine(launch);
+  session->load();
+  for (const TensorMap& feeds : batches) {
+    session->run({feeds}, Phase::prefill, true);
+    take(session->results().outputs);
+  }
 }
 
-void Converter::calibrate(Ort& engine, std::span<const TensorMap> batches) {
+void Converter::calibrate(const Launch& engine, std::span<const TensorMap> batches) {
   show_progress("calibrating");
   onnx::Model model = source_;
   Editor editor(model);
@@ -117,7 +122,8 @@ void Converter::calibrate(Ort& engine, std::span<const TensorMap> batches) {
 }
 
 // Each layer gets a converted twin that reads the same input and feeds nothing but a comparison.
-std::vector<double> Converter::local_errors(Ort& engine, const TensorMap& feeds, Precision wanted) {
+std::vector<double> Converter::local_errors(const Launch& engine, const TensorMap& feeds,
+                                            Precision wanted) {
   std::vector<Precision> plan = uniform(wanted);
   std::vector<double> errors(plan.size());
   std::map<int, std::size_t> twinned;  // layers by node

@@ -29,9 +29,7 @@ void put(std::ostream& out, std::span<const std::byte> bytes) {
 
 void require(bool fits, const Layer& layer, const std::string& problem) {
   if (fits) return;
-  throw Error("a weight " + problem)
-      .at("layer " + layer.name)
-      .help("leave that layer as it is, with --keep-fp32");
+  throw UnfitLayer(problem, layer.name);
 }
 
 // Two to a byte, with each line of `length` starting a new byte.

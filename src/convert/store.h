@@ -9,9 +9,21 @@
 #include <string>
 
 #include "convert/layers.h"
+#include "driftline/error.h"
 #include "graph/write.h"
 
 namespace driftline {
+
+// A layer whose weights the precision cannot hold.
+class UnfitLayer : public Error {
+ public:
+  UnfitLayer(const std::string& problem, std::string name)
+      : Error(Error("a weight " + problem)
+                  .at("layer " + name)
+                  .help("leave that layer as it is, with --keep-fp32")),
+        layer(std::move(name)) {}
+  std::string layer;
+};
 
 // One layer's weight as an operator takes it.
 struct Encoded {

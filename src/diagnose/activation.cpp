@@ -83,7 +83,7 @@ bool try_curve(Inquiry& inquiry, const Propose& propose, const Curve& curve) {
         .acquits = name == expected};
   };
   const Function* best = nullptr;
-  double least = inquiry.found.judgement.error;
+  double least = inquiry.found.agreement.error;
   for (const Function& function : kFunctions) {
     const double error = inquiry.error_with(inquiry.mapped(curve.in, curve.out, function.apply));
     if (error < 0.9 * least) std::tie(best, least) = std::pair(&function, error);

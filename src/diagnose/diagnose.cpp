@@ -12,65 +12,28 @@
 namespace driftline {
 namespace {
 
-struct Cause {
-  std::string_view name;
-  void (*suspect)(Inquiry&, const Propose&);
-  // A wrong mask is also an offset, and a wrong bias is also a wrong weight. A cause therefore
-  // implies those of a higher tier, and has only those of its own as rivals.
-  int tier;
-};
-
-constexpr auto kCauses = std::to_array<Cause>({
-    {"quantization", suspect_quantization, 0},
-    {"mask", suspect_mask, 1},
-    {"stale", suspect_stale, 2},
-    {"position", suspect_position, 3},
-    {"epsilon", suspect_epsilon, 4},
-    {"softcap", suspect_softcap, 4},
-    {"activation", suspect_activation, 4},
-    {"padding", suspect_padding, 4},
-    {"routing", suspect_routing, 4},
-    {"head-mapping", suspect_head_mapping, 4},
-    {"scale", suspect_scale, 4},
-    {"rope", suspect_rope, 5},
-    {"offset", suspect_offset, 6},
-    {"weights", suspect_weights, 7},
-    {"weights", suspect_swapped_weights, 7},
-    {"zeros", suspect_zeros, 8},
-    {"layout", suspect_wrong_operand, 8},
-    {"layout", suspect_layout, 9},
-    {"overflow", suspect_overflow, 10},
-    {"scale", suspect_scale_by_token, 11},
+const auto kCauses = std::to_array<Suspect>({
+    {Cause::quantization, suspect_quantization, 0},
+    {Cause::mask, suspect_mask, 1},
+    {Cause::stale, suspect_stale, 2},
+    {Cause::position, suspect_position, 3},
+    {Cause::epsilon, suspect_epsilon, 4},
+    {Cause::softcap, suspect_softcap, 4},
+    {Cause::activation, suspect_activation, 4},
+    {Cause::padding, suspect_padding, 4},
+    {Cause::routing, suspect_routing, 4},
+    {Cause::head_mapping, suspect_head_mapping, 4},
+    {Cause::scale, suspect_scale, 4},
+    {Cause::rope, suspect_rope, 5},
+    {Cause::offset, suspect_offset, 6},
+    {Cause::weights, suspect_weights, 7},
+    {Cause::weights, suspect_swapped_weights, 7},
+    {Cause::zeros, suspect_zeros, 8},
+    {Cause::layout, suspect_wrong_operand, 8},
+    {Cause::layout, suspect_layout, 9},
+    {Cause::overflow, suspect_overflow, 10},
+    {Cause::scale, suspect_scale_by_token, 11},
 });
-
-// A rival that leaves this many times the error has failed, even if that is within the margin.
-constexpr double kClearlyWorse = 2;
-
-struct Held {
-  std::string_view cause;
-  Hypothesis hypothesis;
-  Judgement judgement;
-};
-
-// The hypotheses of the first tier in which any holds, best first.
-std::vector<Held> examine(Inquiry& inquiry) {
-  std::vector<Held> held;
-  int tier = 0;
-  for (const Cause& cause : kCauses) {
-    if (!held.empty() && cause.tier != tier) break;
-    tier = cause.tier;
-    cause.suspect(inquiry, [&](Hypothesis hypothesis) {
-      const auto judgement = inquiry.judge(hypothesis);
-      if (!judgement || !judgement->agrees()) return false;
-      held.push_back({cause.name, std::move(hypothesis), *judgement});
-      return true;
-    });
-  }
-  const auto error = [](const Held& one) { return std::max(one.judgement.error, kFloatStep); };
-  const double least = held.empty() ? 0 : error(std::ranges::min(held, {}, error));
-  std::erase_if(held, [&](const Held& one) { return error(one) > kClearlyWorse * least; });
-  return held;
-}
 
 std::string arithmetic_name(double uncertainty) {
   if (uncertainty == rounding_step(DType::f16)) return "fp16";
@@ -82,39 +45,78 @@ std::string arithmetic_name(double uncertainty) {
 std::vector<int> suspects(const Inquiry& inquiry) {
   if (!inquiry.found.local) return {inquiry.found.operations[0]};
   std::vector<int> operations = inquiry.operations();
-  std::erase_if(operations, [&](int index) { return inquiry.operation(index).is_movement(); });
+  std::erase_if(operations, [&](int index) { return inquiry.operation(index).is_data_movement(); });
   return operations.empty() ? inquiry.operations() : operations;
 }
 
 }  // namespace
 
-Finding Diagnoser::diagnose(const Divergence& divergence) {
+// The one rule for proof: a hypothesis holds if the changed reference agrees with the candidate,
+// and is proven if no rival's does nearly as well. Gives those of the first tier in which any
+// holds.
+std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
+                                                std::span<const Suspect> special) {
+  std::vector<Held> held;
+  std::set<Cause> implied;
+  int tier = 0;
+  const auto try_cause = [&](const Suspect& suspect) {
+    if (!held.empty() && (suspect.tier != tier || implied.contains(suspect.cause))) return;
+    tier = suspect.tier;
+    suspect.propose(inquiry, [&](Hypothesis hypothesis) {
+      const auto agreement = inquiry.judge(hypothesis);
+      if (!agreement || !agreement->agrees()) return false;
+      held.push_back({suspect.cause, std::move(hypothesis), *agreement});
+      if (suspect.refines) implied.insert(*suspect.refines);
+      return true;
+    });
+  };
+  std::ranges::for_each(special, try_cause);
+  if (special.empty() || !held.empty()) std::ranges::for_each(kCauses, try_cause);
+  const auto error = [](const Held& one) { return std::max(one.agreement.error, kFloatStep); };
+  const double least = held.empty() ? 0 : error(std::ranges::min(held, {}, error));
+  std::erase_if(held, [&](const Held& one) { return error(one) > kRivalFails * least; });
+  return held;
+}
+
+Diagnosis Diagnoser::diagnose(const Divergence& divergence) {
   Inquiry inquiry(at_, divergence, weights_, config_, recalled_);
-  const bool comparable = divergence.local && divergence.own.size() == divergence.end.tensor.size();
-  const std::vector<Held> held = comparable ? examine(inquiry) : std::vector<Held>();
+  const bool comparable =
+      divergence.local && divergence.expected.size() == divergence.end.tensor.size();
+  return conclude(inquiry, comparable ? examine(inquiry, {}) : std::vector<Held>(), comparable);
+}
+
+std::optional<Diagnosis> Diagnoser::diagnose_as(const Divergence& divergence,
+                                                std::span<const Suspect> special) {
+  Inquiry inquiry(at_, divergence, weights_, config_, recalled_);
+  const std::vector<Held> held = examine(inquiry, special);
+  return held.empty() ? std::nullopt : std::optional(conclude(inquiry, held, true));
+}
+
+Diagnosis Diagnoser::conclude(Inquiry& inquiry, const std::vector<Held>& held, bool comparable) {
+  const Divergence& divergence = inquiry.found;
   const Hypothesis hypothesis = held.empty() ? Hypothesis() : held[0].hypothesis;
-  Fault fault{.node = choose_node(divergence, hypothesis),
-              .summary = hypothesis.summary,
-              .explanation = hypothesis.explanation,
-              .parameters = hypothesis.parameters,
-              .error = divergence.judgement.error,
-              .floor = divergence.judgement.floor,
-              .arithmetic = arithmetic_name(divergence.uncertainty)};
+  Finding fault{.site = {.node = choose_node(divergence, hypothesis)},
+                .summary = hypothesis.summary,
+                .explanation = hypothesis.explanation,
+                .parameters = hypothesis.parameters,
+                .error = divergence.agreement.error,
+                .floor = divergence.agreement.floor,
+                .arithmetic = arithmetic_name(divergence.uncertainty)};
   for (const int index : divergence.nodes) {
     const std::string label = inquiry.flow.node(index).label();
-    if (std::ranges::count(fault.nodes, label) == 0) fault.nodes.push_back(label);
+    if (std::ranges::count(fault.site.nodes, label) == 0) fault.site.nodes.push_back(label);
   }
   if (comparable) fault.evidence = describe_evidence(inquiry);
   if (!held.empty()) {
     fault.cause = held[0].cause;
     fault.proven = held.size() == 1 && !hypothesis.untested;
     if (held.size() > 1)
-      fault.explanation +=
-          fmt::format("; but {} fits as well: {}", held[1].cause, held[1].hypothesis.summary);
+      fault.explanation += fmt::format("; but {} fits as well: {}", cause_name(held[1].cause),
+                                       held[1].hypothesis.summary);
     if (!hypothesis.untested) {
       fault.proof = fmt::format("with {}{}, the reference matches here to {}", hypothesis.repair,
                                 hypothesis.fitted ? ", fitted on half of the values" : "",
-                                scientific(held[0].judgement.error));
+                                scientific(held[0].agreement.error));
     }
   }
 
@@ -130,19 +132,19 @@ Finding Diagnoser::diagnose(const Divergence& divergence) {
     module = other == index ? module : common_module(module, at_.graph.operations[other].module);
   // Where the candidate does something extra, only its own names can say in which module.
   const bool extra = std::ranges::all_of(
-      operations, [&](int other) { return at_.graph.operations[other].is_movement(); });
+      operations, [&](int other) { return at_.graph.operations[other].is_data_movement(); });
   for (const int node : divergence.nodes) {
-    if (!extra || inquiry.flow.node(node).label() != fault.node ||
+    if (!extra || inquiry.flow.node(node).label() != fault.site.node ||
         inquiry.flow.node(node).op == "Reshape")
       continue;
     module = module_named_by(inquiry.flow.node(node), at_.graph).value_or(module);
   }
-  fault.step = at_.graph.step;
-  fault.modules = {module};
+  fault.site.step = at_.graph.step;
+  fault.site.modules = {module};
   if (hypothesis.other_operation >= 0)
-    fault.modules.push_back(at_.graph.operations[hypothesis.other_operation].module);
-  fault.operation = operation.name;
-  fault.source = operation.source;
+    fault.site.modules.push_back(at_.graph.operations[hypothesis.other_operation].module);
+  fault.site.operation = operation.name;
+  fault.site.source = operation.source;
   if (held.empty()) {
     fault.summary = operations.empty() ? "the candidate changes the result of " + operation.name
                                        : "the result of " + operation.name + " is wrong";
@@ -172,15 +174,16 @@ std::string Diagnoser::choose_node(const Divergence& divergence,
     return 2;
   };
   // What is extra starts at the first node; what is wrong is usually the last.
-  const bool extra = std::ranges::all_of(
-      divergence.operations, [&](int index) { return at_.graph.operations[index].is_movement(); });
+  const bool extra = std::ranges::all_of(divergence.operations, [&](int index) {
+    return at_.graph.operations[index].is_data_movement();
+  });
   const auto rank = [&](int index) {
     const onnx::Node& node = flow.node(index);
     const auto listed_at = std::ranges::find(hypothesis.ops, node.op);
     return std::tuple(flow.value(node.outputs[0]).basis != Basis::activation,
                       listed_at != hypothesis.ops.end() ? familiarity(node) : 2,
-                      listed_at - hypothesis.ops.begin(), onnx::is_movement(node),
-                      onnx::product_count(node) < 2, extra ? index : -index);
+                      listed_at - hypothesis.ops.begin(), onnx::is_data_movement(node),
+                      onnx::matmul_count(node) < 2, extra ? index : -index);
   };
   return divergence.nodes.empty() ? divergence.end.name
                                   : flow.node(std::ranges::min(divergence.nodes, {}, rank)).label();

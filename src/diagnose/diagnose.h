@@ -9,8 +9,20 @@
 
 namespace driftline {
 
-struct Finding {
-  Fault fault;
+// A way to look for one cause.
+struct Suspect {
+  Cause cause;
+  std::function<void(Inquiry&, const Propose&)> propose;
+  // A wrong mask is also an offset, and a wrong bias is also a wrong weight. A cause therefore
+  // implies those of a higher tier, and has only those of its own as rivals.
+  int tier = kArithmeticTier;
+  std::optional<Cause> refines;  // it is a special case of this one, which is then no rival
+
+  static constexpr int kArithmeticTier = 4;
+};
+
+struct Diagnosis {
+  Finding fault;
   int operation = 0;   // the reference's, for order
   ValueId table = -1;  // see Hypothesis
   bool acquitted = false;
@@ -23,9 +35,20 @@ class Diagnoser {
             const std::map<std::string, double>& config)
       : at_(alignment), weights_(weights), constants_(constants), config_(config) {}
 
-  Finding diagnose(const Divergence& divergence);
+  Diagnosis diagnose(const Divergence& divergence);
+  // The same, but empty unless one of the `special` causes holds. The usual ones are their rivals.
+  std::optional<Diagnosis> diagnose_as(const Divergence& divergence,
+                                       std::span<const Suspect> special);
 
  private:
+  struct Held {
+    Cause cause;
+    Hypothesis hypothesis;
+    Agreement agreement;
+  };
+
+  static std::vector<Held> examine(Inquiry& inquiry, std::span<const Suspect> special);
+  Diagnosis conclude(Inquiry& inquiry, const std::vector<Held>& held, bool comparable);
   [[nodiscard]] std::string choose_node(const Divergence& divergence,
                                         const Hypothesis& hypothesis) const;
 
@@ -37,7 +60,7 @@ class Diagnoser {
 };
 
 // One fault for each distinct finding, in execution order; a repeat adds its module to the first.
-std::vector<Fault> group_findings(std::vector<Finding> findings, const ReferenceGraph& graph);
+std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const ReferenceGraph& graph);
 
 // The reference's module that an exporter's node name or metadata points to; empty if none does.
 std::optional<std::string> module_named_by(const onnx::Node& node, const ReferenceGraph& graph);

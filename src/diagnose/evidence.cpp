@@ -14,16 +14,14 @@ namespace {
 // An index is spared if it has less than this share of the worst one's squared error.
 constexpr double kSpared = 1e-3;
 
-std::string axis_name(const Inquiry& inquiry, std::size_t axis) {
-  const Shape& shape = inquiry.shape;
-  const auto is_tokens = [&](std::size_t which) {
-    return std::ranges::any_of(inquiry.token_masks(),
-                               [&](const Tensor& mask) { return mask.shape[1] == shape[which]; });
-  };
+std::string axis_name(const Inquiry& inquiry, int axis) {
+  const auto& [rows, tokens, keys] = inquiry.axes();
+  const auto rank = static_cast<int>(inquiry.shape.size());
+  if (axis == tokens.axis && axis != rows.axis) return "token";
+  if (axis == keys.axis) return "key";
   if (axis == 0) return "row";
-  if (axis == 1 && shape.size() == 4 && is_tokens(2)) return "head";
-  if (is_tokens(axis)) return axis > 1 && is_tokens(axis - 1) ? "key" : "token";
-  return axis + 1 == shape.size() ? "channel" : fmt::format("axis {} at", axis);
+  if (axis + 1 == rank) return "channel";
+  return tokens && rank == 4 ? "head" : fmt::format("axis {} at", axis);
 }
 
 std::string ranges_of(const std::vector<std::int64_t>& indices) {
@@ -44,10 +42,10 @@ std::string describe_evidence(const Inquiry& inquiry) {
   for (std::size_t axis = 0; axis < inquiry.shape.size(); ++axis) {
     std::vector<double> errors(inquiry.shape[axis]);
     std::vector<bool> seen(inquiry.shape[axis]);
-    for (std::int64_t i = 0; i < inquiry.own.size(); ++i) {
+    for (std::int64_t i = 0; i < inquiry.expected.size(); ++i) {
       if (!inquiry.counts(i)) continue;
       errors[i / strides[axis] % inquiry.shape[axis]] +=
-          std::pow(static_cast<double>(inquiry.actual[i]) - inquiry.own[i], 2);
+          std::pow(static_cast<double>(inquiry.actual[i]) - inquiry.expected[i], 2);
       seen[i / strides[axis] % inquiry.shape[axis]] = true;
     }
     const double worst = errors.empty() ? 0 : std::ranges::max(errors);
@@ -56,7 +54,7 @@ std::string describe_evidence(const Inquiry& inquiry) {
       if (errors[index] > kSpared * worst) wrong.push_back(index);
     }
     if (!wrong.empty() && std::ssize(wrong) < std::count(seen.begin(), seen.end(), true))
-      places.push_back(axis_name(inquiry, axis) + " " + ranges_of(wrong));
+      places.push_back(axis_name(inquiry, static_cast<int>(axis)) + " " + ranges_of(wrong));
   }
   if (places.empty()) return "all over " + describe(inquiry.shape);
   return fmt::format("in {}: {}", describe(inquiry.shape), fmt::join(places, "; "));

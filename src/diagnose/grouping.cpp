@@ -8,7 +8,7 @@
 namespace driftline {
 namespace {
 
-bool same_parameters(const Fault& a, const Fault& b) {
+bool same_parameters(const Finding& a, const Finding& b) {
   return std::ranges::equal(a.parameters, b.parameters, [](const Parameter& x, const Parameter& y) {
     const auto near = [](double p, double q) {
       return std::abs(p - q) <= 0.02 * std::abs(p - 1) + 1e-4 * std::abs(p) &&
@@ -21,10 +21,11 @@ bool same_parameters(const Fault& a, const Fault& b) {
   });
 }
 
-bool is_repeat(const Fault& first, const Fault& later) {
-  const bool same_place = (!first.source.empty() && first.source == later.source) ||
-                          without_digits(first.modules[0]) == without_digits(later.modules[0]);
-  if (first.node == later.node && first.cause == later.cause) return true;
+bool is_repeat(const Finding& first, const Finding& later) {
+  const bool same_place =
+      (!first.site.source.empty() && first.site.source == later.site.source) ||
+      without_digits(first.site.modules[0]) == without_digits(later.site.modules[0]);
+  if (first.site.node == later.site.node && first.cause == later.cause) return true;
   return same_place && first.cause == later.cause &&
          without_digits(first.summary) == without_digits(later.summary) &&
          same_parameters(first, later);
@@ -44,41 +45,41 @@ void add_readers(const ReferenceGraph& graph, ValueId value, std::set<std::strin
 
 // A table that is wrong for all its readers is wrong where it is made, if a module is there for
 // that alone, as a rotary embedding's is.
-void blame_table(const ReferenceGraph& graph, ValueId table, Fault& fault) {
-  while (graph.producer(table) != nullptr && graph.producer(table)->is_movement())
+void blame_table(const ReferenceGraph& graph, ValueId table, Finding& fault) {
+  while (graph.producer(table) != nullptr && graph.producer(table)->is_data_movement())
     table = graph.producer(table)->inputs.at(0);
   const Operation* maker = graph.producer(table);
   if (maker == nullptr || graph.is_activation(table) ||
-      common_module(maker->module, fault.modules[0]) == maker->module)
+      common_module(maker->module, fault.site.modules[0]) == maker->module)
     return;
   std::set<std::string> readers;
   add_readers(graph, table, readers);
-  if (readers != std::set(fault.modules.begin(), fault.modules.end())) return;
-  fault.modules = {maker->module};
-  fault.source = maker->source;
+  if (readers != std::set(fault.site.modules.begin(), fault.site.modules.end())) return;
+  fault.site.modules = {maker->module};
+  fault.site.source = maker->source;
 }
 
 }  // namespace
 
-std::vector<Fault> group_findings(std::vector<Finding> findings, const ReferenceGraph& graph) {
-  std::ranges::stable_sort(findings, {}, &Finding::operation);
-  std::vector<Finding> groups;
-  for (Finding& finding : findings) {
+std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const ReferenceGraph& graph) {
+  std::ranges::stable_sort(findings, {}, &Diagnosis::operation);
+  std::vector<Diagnosis> groups;
+  for (Diagnosis& finding : findings) {
     const auto group = std::ranges::find_if(
-        groups, [&](const Finding& held) { return is_repeat(held.fault, finding.fault); });
+        groups, [&](const Diagnosis& held) { return is_repeat(held.fault, finding.fault); });
     if (group == groups.end()) {
       groups.push_back(std::move(finding));
       continue;
     }
-    Fault& fault = group->fault;
-    for (const std::string& module : finding.fault.modules) {
-      if (std::ranges::count(fault.modules, module) == 0) fault.modules.push_back(module);
+    Finding& fault = group->fault;
+    for (const std::string& module : finding.fault.site.modules) {
+      if (std::ranges::count(fault.site.modules, module) == 0) fault.site.modules.push_back(module);
     }
-    if (std::ranges::count(fault.nodes, finding.fault.node) == 0)
-      fault.nodes.push_back(finding.fault.node);
+    if (std::ranges::count(fault.site.nodes, finding.fault.site.node) == 0)
+      fault.site.nodes.push_back(finding.fault.site.node);
   }
-  std::vector<Fault> faults;
-  for (Finding& group : groups) {
+  std::vector<Finding> faults;
+  for (Diagnosis& group : groups) {
     if (group.table >= 0) blame_table(graph, group.table, group.fault);
     faults.push_back(std::move(group.fault));
   }

@@ -63,7 +63,7 @@ bool try_tiling(Inquiry& inquiry, const Propose& propose) {
 
 void try_any_mapping(Inquiry& inquiry, const Propose& propose) {
   const Shape& shape = inquiry.shape;
-  if (shape.size() != 4 || shape[1] < 2 || shape[1] > 256 || inquiry.own.size() == 0) return;
+  if (shape.size() != 4 || shape[1] < 2 || shape[1] > 256 || inquiry.expected.size() == 0) return;
   const std::int64_t size = shape[2] * shape[3];
   std::vector<double> sources;
   for (std::int64_t head = 0; head < shape[1]; ++head) {
@@ -72,13 +72,13 @@ void try_any_mapping(Inquiry& inquiry, const Propose& propose) {
       double error = 0;
       for (const std::int64_t i : sample_positions(size / 2, 64)) {
         error += std::abs(inquiry.actual[(head * size) + (2 * i)] -
-                          inquiry.own[(source * size) + (2 * i)]);
+                          inquiry.expected[(source * size) + (2 * i)]);
       }
       best = std::min(best, {error, source});
     }
     sources.push_back(static_cast<double>(best.second));
   }
-  propose({.change = Change().with(inquiry.target, with_heads(inquiry.found.own, sources)),
+  propose({.change = Change().with(inquiry.target, with_heads(inquiry.found.expected, sources)),
            .summary = "heads are in the wrong order",
            .explanation = fmt::format("the candidate's heads are the reference's {}",
                                       fmt::join(sources, ", ")),

@@ -14,7 +14,6 @@ namespace driftline {
 namespace {
 
 constexpr int kMostRefinements = 12;
-constexpr double kNearlyAll = 0.01;  // the share of the error that a repair may leave
 
 double dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
@@ -31,14 +30,14 @@ Inquiry::Inquiry(Alignment& alignment, const Divergence& divergence, const Weigh
       weights(weights),
       flow(alignment.window.flow()),
       target(divergence.end.value),
-      own(divergence.own),
+      expected(divergence.expected),
       actual(divergence.end.tensor),
-      shape(divergence.own.shape),
+      shape(divergence.expected.shape),
       at_(alignment),
       config_(config),
       recalled_(recalled),
       activations_{target},
-      counted_(own.size()) {
+      counted_(expected.size()) {
   std::ranges::copy_if(found.operations, std::back_inserter(operations_),
                        [&](int index) { return graph.is_activation(operation(index).outputs[0]); });
   for (const int index : std::views::reverse(operations_)) {
@@ -46,12 +45,12 @@ Inquiry::Inquiry(Alignment& alignment, const Divergence& divergence, const Weigh
       if (graph.is_activation(input) && !involves(input)) activations_.push_back(input);
     }
   }
-  const std::vector<std::uint8_t> padded = at_.judge.padded(shape);
+  const std::vector<std::uint8_t> padded = at_.judge.padded(target, shape);
   const bool masked = graph.values[target].feeds_softmax;
-  for (std::int64_t i = 0; i < std::min(own.size(), actual.size()); ++i) {
-    const bool hidden =
-        (!padded.empty() && padded[i] != 0) || (masked && std::min(own[i], actual[i]) <= kMaskFill);
-    counted_[i] = !hidden && std::isfinite(own[i]) && std::isfinite(actual[i]) ? 1 : 0;
+  for (std::int64_t i = 0; i < std::min(expected.size(), actual.size()); ++i) {
+    const bool hidden = (!padded.empty() && padded[i] != 0) ||
+                        (masked && std::min(expected[i], actual[i]) <= kMaskFill);
+    counted_[i] = !hidden && std::isfinite(expected[i]) && std::isfinite(actual[i]) ? 1 : 0;
   }
 }
 
@@ -87,21 +86,21 @@ double Inquiry::error_with(const Change& change) {
                 : std::numeric_limits<double>::infinity();
 }
 
-std::optional<Judgement> Inquiry::judge(const Hypothesis& hypothesis) {
+std::optional<Agreement> Inquiry::judge(const Hypothesis& hypothesis) {
   const Change change = found.context.with(hypothesis.change);
   const auto result = at_.replay.attempt(target, change);
   if (!result) return std::nullopt;
   // Nothing that leaves most of the error can hold, and this spares it the noisy replay.
   const double error = at_.judge.distance(target, *result, found.end.tensor);
-  if (!(error < 0.5 * found.judgement.error)) return std::nullopt;
-  Judgement judgement =
+  if (!(error < 0.5 * found.agreement.error)) return std::nullopt;
+  Agreement agreement =
       at_.judge.judge(target, *result, found.end.tensor,
                       std::max(found.uncertainty, hypothesis.uncertainty), change);
   // A tensor that we compute here has no operations to add noise to, so the original's floor
   // serves.
-  if (error < kFloatMargin * found.judgement.floor && error < kNearlyAll * found.judgement.error)
-    judgement.excess = std::min(judgement.excess, 1.0);
-  return judgement;
+  if (error < kFloatMargin * found.agreement.floor && error < kNearlyAll * found.agreement.error)
+    agreement.excess = std::min(agreement.excess, 1.0);
+  return agreement;
 }
 
 std::optional<std::vector<double>> Inquiry::residual(const Change& change) {
@@ -122,8 +121,8 @@ std::optional<double> Inquiry::fit(const std::string& name,
                                    const std::function<Change(double)>& change,
                                    std::vector<double> starts) {
   const auto holds = [&](double parameter) {
-    const auto judgement = judge({change(parameter)});
-    return judgement && judgement->agrees();
+    const auto agreement = judge({change(parameter)});
+    return agreement && agreement->agrees();
   };
   if (recalled_.contains(name) && holds(recalled_[name])) return recalled_[name];
   struct Point {
@@ -171,7 +170,7 @@ std::vector<Inquiry::Operand> Inquiry::candidate_operands(const Shape& like) {
     const onnx::Node& node = flow.node(index);
     for (const std::string& name : flow.reads(index)) {
       const Basis basis = flow.value(name).basis;
-      if (basis == Basis::activation || (basis == Basis::fixed && onnx::product_count(node) == 1))
+      if (basis == Basis::activation || (basis == Basis::fixed && onnx::matmul_count(node) == 1))
         continue;
       const onnx::Constant* constant = flow.constant(name);
       std::optional<Tensor> tensor = constant != nullptr ? constant->tensor() : std::nullopt;

@@ -47,8 +47,8 @@ class Inquiry {
   const WeightMap& weights;
   const onnx::Flow& flow;
   const ValueId target;
-  const Floats own;     // the reference's result
-  const Floats actual;  // the candidate's
+  const Floats expected;  // the reference's result
+  const Floats actual;    // the candidate's
   const Shape shape;
 
   // The operations on activations, in order.
@@ -68,7 +68,7 @@ class Inquiry {
   [[nodiscard]] bool counts(std::int64_t position) const { return counted_[position] != 0; }
 
   double error_with(const Change& change);
-  std::optional<Judgement> judge(const Hypothesis& hypothesis);
+  std::optional<Agreement> judge(const Hypothesis& hypothesis);
 
   // The parameter whose change comes closest, by least squares on the fitting half. It refines
   // the best of `starts`, and prefers a round number where that does as well.
@@ -91,7 +91,7 @@ class Inquiry {
   // ", which is the config's rope_theta", or nothing. `topic` is part of the key's name.
   [[nodiscard]] std::string config_note(double number, std::string_view topic = "") const;
   [[nodiscard]] const std::map<std::string, double>& config() const { return config_; }
-  [[nodiscard]] const std::vector<Tensor>& token_masks() const { return at_.judge.token_masks(); }
+  [[nodiscard]] const Axes& axes() const { return graph.values[target].axes; }
 
  private:
   std::optional<std::vector<double>> residual(const Change& change);

@@ -19,16 +19,16 @@ constexpr std::int64_t kMostElements = 4'000'000;
 
 // Too plain to get wrong unnoticed, and the usual place of a port's own faults.
 bool is_plain(const onnx::Node& node) {
-  return onnx::is_movement(node) || onnx::is_one_of(node, {"Add", "Sub", "Mul", "Div", "MatMul",
-                                                           "Relu", "Neg", "Shape", "Constant"});
+  return onnx::is_data_movement(node) ||
+         onnx::is_one_of(
+             node, {"Add", "Sub", "Mul", "Div", "MatMul", "Relu", "Neg", "Shape", "Constant"});
 }
 
 }  // namespace
 
-void test_against_specification(Reference& python, const onnx::Model& subgraph,
-                                const TensorMap& inputs, const Tensor& expected,
-                                const Tensor& actual, const std::string& engine_version,
-                                Fault& fault) {
+void test_against_specification(Reference& python, const Reproduction& span, const Tensor& actual,
+                                const std::string& engine, Finding& fault) {
+  const auto& [subgraph, inputs, expected] = span;
   const std::vector<onnx::Node>& nodes = subgraph.graph.nodes;
   const bool standard =
       std::ranges::all_of(nodes, [](const onnx::Node& node) { return node.domain.empty(); });
@@ -56,11 +56,11 @@ void test_against_specification(Reference& python, const onnx::Model& subgraph,
     return;
   const auto suspect = std::ranges::find_if_not(nodes, is_plain);
   const onnx::Node& node = suspect != nodes.end() ? *suspect : nodes.back();
-  fault.node = node.label();
-  fault.cause = "kernel";
+  fault.site.node = node.label();
+  fault.cause = Cause::kernel;
   fault.proven = true;
   fault.parameters.clear();
-  fault.summary = fmt::format("ONNX Runtime {} computes {} wrongly", engine_version, node.op);
+  fault.summary = fmt::format("{} computes {} wrongly", engine, node.op);
   fault.explanation =
       "the graph is right, and the engine disagrees with the ONNX specification on its own inputs";
   fault.proof = "with the specification's implementation, the same nodes match the reference to " +

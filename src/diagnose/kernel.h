@@ -2,18 +2,16 @@
 #pragma once
 #include <functional>
 
-#include "driftline/report.h"
-#include "engines/stepper.h"
+#include "engine/stepper.h"
 #include "reference/reference.h"
+#include "verdict/evidence.h"
 
 namespace driftline {
 
 // Runs a failing subgraph by the `onnx` package's reference implementation. If that gives the
 // PyTorch reference's result, the graph is right, and `fault` becomes the engine's. It takes two
 // against one, since that implementation has bugs too. Does nothing where it cannot run.
-void test_against_specification(Reference& python, const onnx::Model& subgraph,
-                                const TensorMap& inputs, const Tensor& expected,
-                                const Tensor& actual, const std::string& engine_version,
-                                Fault& fault);
+void test_against_specification(Reference& python, const Reproduction& span, const Tensor& actual,
+                                const std::string& engine, Finding& fault);
 
 }  // namespace driftline

@@ -38,20 +38,20 @@ bool try_other_axis(Inquiry& inquiry, const Propose& propose, int index) {
 
 // A missing or extra transpose, with the result reshaped as if it were right.
 bool try_swapped_axes(Inquiry& inquiry, const Propose& propose, ValueId value) {
-  const Tensor own = inquiry.value(value);
-  const auto rank = static_cast<int>(own.shape.size());
+  const Tensor expected = inquiry.value(value);
+  const auto rank = static_cast<int>(expected.shape.size());
   for (int first = 0; first < rank && rank <= 6; ++first) {
     for (int second = first + 1; second < rank; ++second) {
-      if (own.shape[first] == 1 || own.shape[second] == 1) continue;
+      if (expected.shape[first] == 1 || expected.shape[second] == 1) continue;
       std::vector<int> order(rank);
       std::iota(order.begin(), order.end(), 0);
       std::swap(order[first], order[second]);
-      const Tensor swapped = contiguous(permuted(own, order));
+      const Tensor swapped = contiguous(permuted(expected, order));
       for (const Tensor& wrong :
-           {swapped, contiguous(permuted(reshaped(own, swapped.shape), order))}) {
-        if (propose({Change().with(value, reshaped(wrong, own.shape)),
+           {swapped, contiguous(permuted(reshaped(expected, swapped.shape), order))}) {
+        if (propose({Change().with(value, reshaped(wrong, expected.shape)),
                      fmt::format("axes {} and {} of {} are mixed up", first, second,
-                                 describe(own.shape)),
+                                 describe(expected.shape)),
                      "a transpose is missing or extra",
                      "those axes swapped",
                      {{"axes", {1.0 * first, 1.0 * second}}},
@@ -65,17 +65,17 @@ bool try_swapped_axes(Inquiry& inquiry, const Propose& propose, ValueId value) {
   return false;
 }
 
-// `own` with index `i` along the axis taken from index `sources[i]`.
-Change gathered(ValueId value, const Tensor& own, std::size_t axis,
+// `expected` with index `i` along the axis taken from index `sources[i]`.
+Change gathered(ValueId value, const Tensor& expected, std::size_t axis,
                 const std::vector<double>& sources) {
-  const Floats from(own);
-  const std::int64_t stride = row_major_strides(own.shape)[axis];
+  const Floats from(expected);
+  const std::int64_t stride = row_major_strides(expected.shape)[axis];
   std::vector<float> result(from.size());
   for (std::int64_t i = 0; i < from.size(); ++i) {
-    const std::int64_t index = i / stride % own.shape[axis];
+    const std::int64_t index = i / stride % expected.shape[axis];
     result[i] = from[i + ((static_cast<std::int64_t>(sources[index]) - index) * stride)];
   }
-  return Inquiry::replacing(value, own.shape, std::move(result));
+  return Inquiry::replacing(value, expected.shape, std::move(result));
 }
 
 // A fused projection that is split in another order.
@@ -105,28 +105,29 @@ bool try_reordered_parts(Inquiry& inquiry, const Propose& propose, int index) {
 bool try_permutation(Inquiry& inquiry, const Propose& propose, std::size_t axis) {
   const std::int64_t length = inquiry.shape[axis];
   const std::int64_t stride = row_major_strides(inquiry.shape)[axis];
-  if (length < 2 || length > kLongestPermuted || inquiry.own.size() < 4 * length) return false;
+  if (length < 2 || length > kLongestPermuted || inquiry.expected.size() < 4 * length) return false;
   // Each slice is known by a few of its values; the rest then test the permutation.
   const auto key = [&](const Floats& values, std::int64_t index) {
     double sum = 0;
-    for (const std::int64_t i : sample_positions(inquiry.own.size() / length / 2, 8)) {
+    for (const std::int64_t i : sample_positions(inquiry.expected.size() / length / 2, 8)) {
       sum = (1.1 * sum) + values[(((i / stride * length) + index) * stride) + (i % stride)];
     }
     return std::isfinite(sum) ? sum : 0;
   };
   std::vector<double> keys;
   std::vector<double> sources;
-  for (std::int64_t index = 0; index < length; ++index) keys.push_back(key(inquiry.own, index));
+  for (std::int64_t index = 0; index < length; ++index)
+    keys.push_back(key(inquiry.expected, index));
   for (std::int64_t index = 0; index < length; ++index) {
     const double wanted = key(inquiry.actual, index);
-    const auto nearest =
-        std::ranges::min_element(keys, {}, [&](double own) { return std::abs(own - wanted); });
+    const auto nearest = std::ranges::min_element(
+        keys, {}, [&](double expected) { return std::abs(expected - wanted); });
     sources.push_back(
         static_cast<double>(*nearest == keys[index] ? index : nearest - keys.begin()));
   }
   const auto shown = std::span(sources).first(std::min<std::size_t>(sources.size(), 8));
   return propose(
-      {.change = gathered(inquiry.target, inquiry.found.own, axis, sources),
+      {.change = gathered(inquiry.target, inquiry.found.expected, axis, sources),
        .summary = fmt::format("axis {} of {} is permuted", axis, describe(inquiry.shape)),
        .explanation = fmt::format("it holds the reference's entries {}{}", fmt::join(shown, ", "),
                                   length > 8 ? ", ..." : ""),
@@ -154,8 +155,8 @@ void suspect_layout(Inquiry& inquiry, const Propose& propose) {
   for (std::size_t axis = inquiry.shape.size(); axis-- > 0;) {
     if (try_permutation(inquiry, propose, axis)) return;
   }
-  const auto moves = [&](int index) { return onnx::is_movement(inquiry.flow.node(index)); };
-  const auto also_moves = [&](int index) { return inquiry.operation(index).is_movement(); };
+  const auto moves = [&](int index) { return onnx::is_data_movement(inquiry.flow.node(index)); };
+  const auto also_moves = [&](int index) { return inquiry.operation(index).is_data_movement(); };
   if (std::ranges::all_of(inquiry.found.nodes, moves) &&
       std::ranges::all_of(inquiry.operations(), also_moves)) {
     propose({.change = Change().with(inquiry.target, inquiry.found.end.tensor),

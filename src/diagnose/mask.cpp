@@ -31,8 +31,10 @@ class Scores {
         shape_(inquiry.value(masked).shape),
         masked_(inquiry.value(masked)),
         unmasked_(inquiry.value(masked, unmasking)) {
-    for (const Tensor& mask : inquiry.token_masks()) {
-      if (mask.shape[1] == keys() && shape_[0] % mask.shape[0] == 0) real_ = Floats(mask).copy();
+    if (const AxisRole& role = inquiry.graph.values[masked].axes.keys) {
+      const Tensor& mask = inquiry.graph.masks[role.mask].tensor;
+      if (role.first + keys() <= mask.shape[1] && shape_[0] % mask.shape[0] == 0)
+        real_ = Floats(sliced(mask, 1, role.first, keys())).copy();
     }
     if (inquiry.graph.step > 0) past_ = keys() - shape_[shape_.size() - 2];
   }
@@ -95,20 +97,21 @@ std::vector<Rule> rules(const Inquiry& inquiry, std::int64_t keys, std::int64_t 
        window += window < kMostWindowsTried / 2 ? 1 : window)
     windows.insert(window);
   Shape near;
-  std::string expected = "no window";
+  std::string configured = "no window";
   for (const auto& [key, setting] : inquiry.config()) {
     if (key.find("window") == std::string::npos || key.find("layers") != std::string::npos)
       continue;
     for (const std::int64_t off : {-1, 0, 1})
       near.push_back(static_cast<std::int64_t>(setting) + off);
-    expected = fmt::format("{} {:g}", key, setting);
+    configured = fmt::format("{} {:g}", key, setting);
   }
   const auto with_window = [&](std::int64_t window) -> Rule {
-    return {fmt::format("attention has a window of {} tokens; the config has {}", window, expected),
-            [window](auto query, auto key, bool, bool real) {
-              return real && key <= query && query - key < window;
-            },
-            {{"window", {static_cast<double>(window)}}}};
+    return {
+        fmt::format("attention has a window of {} tokens; the config has {}", window, configured),
+        [window](auto query, auto key, bool, bool real) {
+          return real && key <= query && query - key < window;
+        },
+        {{"window", {static_cast<double>(window)}}}};
   };
   std::ranges::transform(windows, std::back_inserter(found), with_window);
   std::ranges::transform(near, std::back_inserter(found), with_window);
@@ -183,7 +186,7 @@ void suspect_mask(Inquiry& inquiry, const Propose& propose) {
     return probabilities ? inquiry.actual[i] == 0 : inquiry.actual[i] <= kMaskFill;
   })
                                : Change();
-  if (!in_sight || inquiry.error_with(seen) < inquiry.found.judgement.error) {
+  if (!in_sight || inquiry.error_with(seen) < inquiry.found.agreement.error) {
     for (const Rule& rule : rules(inquiry, scores.keys(), scores.past())) {
       Hypothesis named = hypothesis(scores.under(rule.sees), rule.summary,
                                     "that mask gives the candidate's values from the same scores");
@@ -197,11 +200,11 @@ void suspect_mask(Inquiry& inquiry, const Propose& propose) {
   if (site->operand < 0) return;
   for (const Inquiry::Operand& operand :
        inquiry.candidate_operands(inquiry.graph.values[site->operand].shape)) {
-    Hypothesis own = hypothesis(Change().with(site->operand, operand.tensor),
-                                "the attention mask has wrong values",
-                                "the mask that this node reads differs from the reference's");
-    own.node = operand.node;
-    if (propose(own)) return;
+    Hypothesis expected = hypothesis(Change().with(site->operand, operand.tensor),
+                                     "the attention mask has wrong values",
+                                     "the mask that this node reads differs from the reference's");
+    expected.node = operand.node;
+    if (propose(expected)) return;
   }
 }
 

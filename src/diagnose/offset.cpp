@@ -64,7 +64,7 @@ bool try_extra_bias(Inquiry& inquiry, const Propose& propose) {
     for (const ValueId value : inquiry.activations()) {
       const Shape& shape = inquiry.graph.values[value].shape;
       const Operation* maker = inquiry.graph.producer(value);
-      if (stored->shape.size() != 1 || maker == nullptr || !maker->is_product() || shape.empty() ||
+      if (stored->shape.size() != 1 || maker == nullptr || !maker->is_matmul() || shape.empty() ||
           shape.back() != stored->shape[0])
         continue;
       std::vector<float> shifted = Floats(inquiry.value(value)).copy();
@@ -86,21 +86,21 @@ bool try_extra_bias(Inquiry& inquiry, const Propose& propose) {
 // One constant for each index along an axis with that stride and length.
 bool try_constants(Inquiry& inquiry, const Propose& propose, std::int64_t stride,
                    std::int64_t length) {
-  if (inquiry.own.size() < 2 * length) return false;
+  if (inquiry.expected.size() < 2 * length) return false;
   std::vector<double> sums(length);
   std::vector<double> counts(length);
   const auto channel = [&](std::int64_t i) { return i / stride % length; };
-  for (std::int64_t i = 0; i < inquiry.own.size(); ++i) {
+  for (std::int64_t i = 0; i < inquiry.expected.size(); ++i) {
     const std::int64_t turn = (i / stride / length * stride) + (i % stride);
     if (!inquiry.counts(i) || turn % 2 != 0) continue;
-    sums[channel(i)] += static_cast<double>(inquiry.actual[i]) - inquiry.own[i];
+    sums[channel(i)] += static_cast<double>(inquiry.actual[i]) - inquiry.expected[i];
     ++counts[channel(i)];
   }
   double squares = 0;
   for (std::int64_t i = 0; i < length; ++i)
     squares += std::pow(sums[i] /= std::max(counts[i], 1.0), 2);
-  std::vector<float> shifted = inquiry.own.copy();
-  for (std::int64_t i = 0; i < inquiry.own.size(); ++i)
+  std::vector<float> shifted = inquiry.expected.copy();
+  for (std::int64_t i = 0; i < inquiry.expected.size(); ++i)
     shifted[i] = static_cast<float>(shifted[i] + sums[channel(i)]);
   const double size = length == 1 ? sums[0] : std::sqrt(squares / static_cast<double>(length));
   return propose(

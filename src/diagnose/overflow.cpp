@@ -8,9 +8,9 @@
 namespace driftline {
 
 void suspect_overflow(Inquiry& inquiry, const Propose& propose) {
-  std::vector<float> spoiled = inquiry.own.copy();
+  std::vector<float> spoiled = inquiry.expected.copy();
   std::int64_t count = 0;
-  for (std::int64_t i = 0; i < inquiry.own.size(); ++i) {
+  for (std::int64_t i = 0; i < inquiry.expected.size(); ++i) {
     if (std::isfinite(inquiry.actual[i]) || !std::isfinite(spoiled[i])) continue;
     spoiled[i] = inquiry.actual[i];
     ++count;

@@ -89,18 +89,20 @@ bool try_table(Inquiry& inquiry, const Propose& propose, int index) {
                       .ops = {"Gather", "Add"},
                       .table = result};
   };
-  const Tensor own = inquiry.value(indices);
+  const Tensor expected = inquiry.value(indices);
   for (const Numbering& numbering : numberings()) {
     std::vector<double> positions;
-    for (std::int64_t i = 0; i < own.size(); ++i)
-      positions.push_back(std::max(numbering.position(own.at(i), i % own.shape.back()), 0.0));
+    for (std::int64_t i = 0; i < expected.size(); ++i)
+      positions.push_back(
+          std::max(numbering.position(expected.at(i), i % expected.shape.back()), 0.0));
     Hypothesis moved = hypothesis(
-        Change().with(indices, make_tensor(own.dtype, own.shape, positions)), numbering.summary,
-        "those rows of the position table give the candidate's values", "those positions");
+        Change().with(indices, make_tensor(expected.dtype, expected.shape, positions)),
+        numbering.summary, "those rows of the position table give the candidate's values",
+        "those positions");
     moved.parameters = numbering.parameters;
     if (propose(moved)) return true;
   }
-  for (const Inquiry::Operand& operand : inquiry.candidate_operands(own.shape)) {
+  for (const Inquiry::Operand& operand : inquiry.candidate_operands(expected.shape)) {
     if (!is_float(operand.tensor.dtype) &&
         propose(hypothesis(Change().with(indices, operand.tensor), "tokens have wrong positions",
                            "the position table is read at other rows",
@@ -139,12 +141,12 @@ bool try_position_table(Inquiry& inquiry, const Propose& propose, int index) {
     const Floats rows(inquiry.value(input));
     const std::set<float> known(rows.begin(), rows.end());
     for (const Inquiry::Operand& operand : inquiry.candidate_operands(table.shape)) {
-      const Floats theirs(operand.tensor);
+      const Floats got(operand.tensor);
       const bool moved =
-          std::ranges::count_if(theirs, [&](float value) { return known.contains(value); }) >
-              theirs.size() * 3 / 4 &&
-          std::inner_product(theirs.begin(), theirs.end(), rows.begin(), std::int64_t{0},
-                             std::plus<>(), std::equal_to<>()) < theirs.size() * 3 / 4;
+          std::ranges::count_if(got, [&](float value) { return known.contains(value); }) >
+              got.size() * 3 / 4 &&
+          std::inner_product(got.begin(), got.end(), rows.begin(), std::int64_t{0}, std::plus<>(),
+                             std::equal_to<>()) < got.size() * 3 / 4;
       if (moved &&
           propose(hypothesis(Change().with(input, operand.tensor),
                              "tokens get the embeddings of other positions",
@@ -203,19 +205,19 @@ bool try_step(Inquiry& inquiry, const Propose& propose) {
     moved.operation = inquiry.graph.values[site.out].producer;
   }
   for (const ValueId numbers : token_numbers(inquiry)) {
-    const Tensor own = inquiry.value(numbers);
+    const Tensor expected = inquiry.value(numbers);
     const auto offer = [&](const Numbering& way) {
       std::vector<double> positions;
-      for (std::int64_t i = 0; i < own.size(); ++i)
-        positions.push_back(way.position(own.at(i), i % own.shape.back()));
-      moved.change = Change().with(numbers, make_tensor(own.dtype, own.shape, positions));
+      for (std::int64_t i = 0; i < expected.size(); ++i)
+        positions.push_back(way.position(expected.at(i), i % expected.shape.back()));
+      moved.change = Change().with(numbers, make_tensor(expected.dtype, expected.shape, positions));
       moved.summary = way.summary;
       moved.parameters = way.parameters;
       return propose(moved);
     };
     if (std::ranges::any_of(ways, offer)) return true;
-    for (const Tensor& mask : inquiry.token_masks()) {
-      const auto first = static_cast<double>(mask.shape[1] - own.shape.back());
+    for (const auto& [name, mask] : inquiry.graph.masks) {
+      const auto first = static_cast<double>(mask.shape[1] - expected.shape.back());
       if (offer({"positions count padding",
                  [&](double, auto token) { return first + static_cast<double>(token); }}))
         return true;

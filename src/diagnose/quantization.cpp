@@ -15,15 +15,16 @@ void suspect_quantization(Inquiry& inquiry, const Propose& propose) {
     if (!stand_in.stored->quantization) return false;
     const WeightRelation relation = relate(
         WeightMap::views(stand_in.expected, *stand_in.stored, stand_in.layout), *stand_in.stored);
-    const Fault fault =
+    const Finding fault =
         weight_fault(relation, *stand_in.stored, inquiry.graph.values[stand_in.value].name);
-    return fault.cause == "quantization" && propose({.change = stand_in.change,
-                                                     .summary = fault.summary,
-                                                     .explanation = fault.explanation,
-                                                     .repair = "the candidate's dequantized weight",
-                                                     .parameters = fault.parameters,
-                                                     .operation = stand_in.operation,
-                                                     .node = stand_in.stored->readers[0]});
+    return fault.cause == Cause::quantization &&
+           propose({.change = stand_in.change,
+                    .summary = fault.summary,
+                    .explanation = fault.explanation,
+                    .repair = "the candidate's dequantized weight",
+                    .parameters = fault.parameters,
+                    .operation = stand_in.operation,
+                    .node = stand_in.stored->readers[0]});
   });
 }
 

@@ -114,9 +114,11 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
       for (std::int64_t pair = 0; pair < half; ++pair) {
         const std::int64_t first = neighbours ? 2 * pair : pair;
         const std::int64_t second = neighbours ? first + 1 : first + half;
-        const std::int64_t own = table.neighbours ? 2 * pair : pair;
-        const auto [cos_first, sin_first] = turned.at(row + (variant.same_table ? first : own));
-        const auto [cos_second, sin_second] = turned.at(row + (variant.same_table ? second : own));
+        const std::int64_t expected = table.neighbours ? 2 * pair : pair;
+        const auto [cos_first, sin_first] =
+            turned.at(row + (variant.same_table ? first : expected));
+        const auto [cos_second, sin_second] =
+            turned.at(row + (variant.same_table ? second : expected));
         out[start + first] =
             static_cast<float>((in[start + first] * cos_first) - (in[start + second] * sin_first));
         out[start + second] = static_cast<float>((in[start + second] * cos_second) +

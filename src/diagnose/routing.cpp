@@ -13,7 +13,7 @@ namespace {
 const Operation* choice_behind(const ReferenceGraph& graph, ValueId value, int steps) {
   const Operation* maker = graph.producer(value);
   if (maker == nullptr || maker->is({"topk"})) return maker;
-  if (steps == 0 || maker->is_product()) return nullptr;
+  if (steps == 0 || maker->is_matmul()) return nullptr;
   for (const ValueId input : maker->inputs) {
     if (const Operation* choice =
             graph.is_activation(input) ? choice_behind(graph, input, steps - 1) : nullptr)
@@ -43,15 +43,14 @@ const std::vector<std::pair<const char*, RowEdit>>& weightings() {
 
 // More experts change the shapes of a recorded pass, so this one is read off the node.
 bool has_other_count(Inquiry& inquiry, const Propose& propose, int chooser) {
-  const auto expected =
-      static_cast<std::int64_t>(inquiry.operation(chooser).number("k").value_or(0));
+  const auto usual = static_cast<std::int64_t>(inquiry.operation(chooser).number("k").value_or(0));
   return std::ranges::any_of(inquiry.found.nodes, [&](int index) {
     const onnx::Node& node = inquiry.flow.node(index);
-    const std::int64_t count = node.op.ends_with("MoE") ? node.integer("k", 1) : expected;
-    return count > expected &&
+    const std::int64_t count = node.op.ends_with("MoE") ? node.integer("k", 1) : usual;
+    return count > usual &&
            propose({.change = Change().with(inquiry.target, inquiry.found.end.tensor),
                     .summary = fmt::format("each token goes to {} experts, and should go to {}",
-                                           count, expected),
+                                           count, usual),
                     .explanation = "the node's k differs",
                     .parameters = {{"k", {static_cast<double>(count)}}},
                     .operation = chooser,
@@ -96,12 +95,13 @@ void suspect_routing(Inquiry& inquiry, const Propose& propose) {
         return;
       continue;
     }
-    const Tensor own = inquiry.value(value);
+    const Tensor expected = inquiry.value(value);
     for (const auto& [summary, edit] : weightings()) {
-      std::vector<float> weights = Floats(own).copy();
-      for (std::int64_t start = 0; start < own.size(); start += own.shape.back())
-        edit(std::span(weights).subspan(start, own.shape.back()));
-      if (attempt(Inquiry::replacing(value, own.shape, std::move(weights)), summary, index)) return;
+      std::vector<float> weights = Floats(expected).copy();
+      for (std::int64_t start = 0; start < expected.size(); start += expected.shape.back())
+        edit(std::span(weights).subspan(start, expected.shape.back()));
+      if (attempt(Inquiry::replacing(value, expected.shape, std::move(weights)), summary, index))
+        return;
     }
   }
 }

@@ -18,11 +18,11 @@ std::string recognise(const Inquiry& inquiry, double factor) {
   const std::string ratio = fmt::format("{:.5g} = {}", factor, factor < 1 ? "1/" : "");
   std::map<std::string, double> settings = inquiry.config();
   for (const ValueId value : inquiry.activations()) {
-    const Operation* product = inquiry.graph.producer(value);
-    if (product == nullptr || !product->is_product() || !inquiry.graph.values[value].feeds_softmax)
+    const Operation* matmul = inquiry.graph.producer(value);
+    if (matmul == nullptr || !matmul->is_matmul() || !inquiry.graph.values[value].feeds_softmax)
       continue;
     settings["(head size)"] =
-        static_cast<double>(inquiry.graph.values[product->inputs[0]].shape.back());
+        static_cast<double>(inquiry.graph.values[matmul->inputs[0]].shape.back());
   }
   for (const auto& [key, setting] : settings) {
     const std::string name = key[0] == '(' ? "head size" : key;
@@ -77,7 +77,7 @@ void suspect_scale(Inquiry& inquiry, const Propose& propose) {
   std::size_t tried = 0;
   for (const ValueId value : inquiry.activations()) {
     const bool moved = value != inquiry.target && inquiry.makes(value) &&
-                       inquiry.graph.producer(value)->is_movement();
+                       inquiry.graph.producer(value)->is_data_movement();
     if (moved || inquiry.patterns.inner.contains(value) ||
         !is_float(inquiry.graph.values[value].dtype))
       continue;
@@ -98,13 +98,14 @@ void suspect_scale(Inquiry& inquiry, const Propose& propose) {
 void suspect_scale_by_token(Inquiry& inquiry, const Propose& propose) {
   const std::int64_t width = inquiry.shape.empty() ? 0 : inquiry.shape.back();
   if (width < 8) return;
-  std::vector<float> scaled = inquiry.own.copy();
-  for (std::int64_t start = 0; start < inquiry.own.size(); start += width) {
+  std::vector<float> scaled = inquiry.expected.copy();
+  for (std::int64_t start = 0; start < inquiry.expected.size(); start += width) {
     double dot = 0;
     double norm = 0;
     for (std::int64_t i = start; i < start + width; i += 2) {
-      dot += inquiry.counts(i) ? static_cast<double>(inquiry.own[i]) * inquiry.actual[i] : 0;
-      norm += inquiry.counts(i) ? static_cast<double>(inquiry.own[i]) * inquiry.own[i] : 0;
+      dot += inquiry.counts(i) ? static_cast<double>(inquiry.expected[i]) * inquiry.actual[i] : 0;
+      norm +=
+          inquiry.counts(i) ? static_cast<double>(inquiry.expected[i]) * inquiry.expected[i] : 0;
     }
     for (std::int64_t i = start; norm > 0 && i < start + width; ++i)
       scaled[i] *= static_cast<float>(dot / norm);

@@ -112,8 +112,9 @@ class Stale {
     const std::int64_t inner = row_major_strides(inquiry_.shape)[axis];
     const std::int64_t old = inquiry_.graph.values[pasts_[0]].shape[axis];
     std::set<std::int64_t> wrong;
-    for (std::int64_t i = 0; i < inquiry_.own.size(); ++i) {
-      if (i / inner % rows < old && inquiry_.counts(i) && inquiry_.own[i] != inquiry_.actual[i])
+    for (std::int64_t i = 0; i < inquiry_.expected.size(); ++i) {
+      if (i / inner % rows < old && inquiry_.counts(i) &&
+          inquiry_.expected[i] != inquiry_.actual[i])
         wrong.insert(i / inner % rows);
     }
     if (wrong.empty()) return;
@@ -128,12 +129,12 @@ class Stale {
     const std::string place =
         fmt::format("{} {}", wrong.size() == 1 ? "row" : "rows", listed(names));
     const Tensor moved =
-        with_rows(inquiry_.found.own, axis, [&](std::int64_t row) { return from[row]; });
+        with_rows(inquiry_.found.expected, axis, [&](std::int64_t row) { return from[row]; });
     if (offer(Change().with(inquiry_.target, moved), summary,
               place + " took zeros or another token's values", parameters))
       return;
-    const Tensor theirs = sliced(inquiry_.found.end.tensor, axis, 0, old);
-    offer(Change().with(pasts_[0], contiguous(theirs)), summary,
+    const Tensor got = sliced(inquiry_.found.end.tensor, axis, 0, old);
+    offer(Change().with(pasts_[0], contiguous(got)), summary,
           place + " changed; the new row is right", parameters, true);
   }
 
@@ -144,7 +145,7 @@ class Stale {
       double error = 0;
       for (std::int64_t i = 0; i < inner; ++i)
         error += std::pow(inquiry_.actual[(row * inner) + i] -
-                              (other < 0 ? 0 : inquiry_.own[(other * inner) + i]),
+                              (other < 0 ? 0 : inquiry_.expected[(other * inner) + i]),
                           2);
       best = std::min(best, {error, other});
     }

@@ -57,7 +57,7 @@ void for_each_stand_in(Inquiry& inquiry, const std::function<bool(const StandIn&
           const Change change = Change().with(
               value,
               with_gain(inquiry, operation, layout.apply(stored->values(), described.shape), true));
-          if (!(inquiry.error_with(change) < 0.5 * inquiry.found.judgement.error)) continue;
+          if (!(inquiry.error_with(change) < 0.5 * inquiry.found.agreement.error)) continue;
           if (visit({index, value, stored, layout,
                      with_gain(inquiry, operation, inquiry.value(value), false), change}))
             return;
@@ -67,12 +67,12 @@ void for_each_stand_in(Inquiry& inquiry, const std::function<bool(const StandIn&
   }
 }
 
-Fault weight_fault(const WeightRelation& relation, const onnx::StoredWeight& stored,
-                   const std::string& name) {
+Finding weight_fault(const WeightRelation& relation, const onnx::StoredWeight& stored,
+                     const std::string& name) {
   using Kind = WeightRelation::Kind;
   if (relation.misquantized()) {
     const bool coarse = relation.kind == Kind::too_coarse;
-    return {.cause = "quantization",
+    return {.cause = Cause::quantization,
             .summary =
                 coarse ? fmt::format("the weight's quantization step is {:.3g} times what it needs",
                                      relation.step_ratio)
@@ -83,10 +83,10 @@ Fault weight_fault(const WeightRelation& relation, const onnx::StoredWeight& sto
                                        scientific(relation.needed)),
             .parameters = {{"step_ratio", {relation.step_ratio}}}};
   }
-  Fault fault{.cause = "weights",
-              .summary = "the weight has wrong values",
-              .explanation = fmt::format("{} differs from {} by {}", stored.name, name,
-                                         scientific(relation.error))};
+  Finding fault{.cause = Cause::weights,
+                .summary = "the weight has wrong values",
+                .explanation = fmt::format("{} differs from {} by {}", stored.name, name,
+                                           scientific(relation.error))};
   constexpr std::size_t kFewRows = 16;
   if (!relation.bad_rows.empty() && relation.bad_rows.size() <= kFewRows &&
       stored.shape.size() > 1) {

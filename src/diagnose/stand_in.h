@@ -20,7 +20,7 @@ void for_each_stand_in(Inquiry& inquiry, const std::function<bool(const StandIn&
 
 // What the relation says is wrong with a weight, for a report; cause is `weights` or
 // `quantization`.
-Fault weight_fault(const WeightRelation& relation, const onnx::StoredWeight& stored,
-                   const std::string& name);
+Finding weight_fault(const WeightRelation& relation, const onnx::StoredWeight& stored,
+                     const std::string& name);
 
 }  // namespace driftline

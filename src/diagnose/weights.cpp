@@ -12,21 +12,21 @@ namespace driftline {
 namespace {
 
 // Says so if the stored rows are the reference's in another order. A few columns tell rows apart.
-void name_permutation(const StandIn& stand_in, Fault& fault) {
+void name_permutation(const StandIn& stand_in, Finding& fault) {
   constexpr std::int64_t kColumns = 48;
   constexpr std::int64_t kMostRows = 16384;
   const Shape& shape = stand_in.expected.shape;
-  if (fault.cause != "weights" || shape.size() != 2 || shape[0] > kMostRows) return;
+  if (fault.cause != Cause::weights || shape.size() != 2 || shape[0] > kMostRows) return;
   const std::int64_t width = std::min(kColumns, shape[1]);
-  const Floats ours(sliced(stand_in.expected, 1, 0, width));
-  const Floats theirs(sliced(stand_in.layout.apply(stand_in.stored->values(), shape), 1, 0, width));
+  const Floats ref(sliced(stand_in.expected, 1, 0, width));
+  const Floats got(sliced(stand_in.layout.apply(stand_in.stored->values(), shape), 1, 0, width));
   std::vector<double> order;
-  for (const float* row = theirs.begin(); row != theirs.end(); row += width) {
+  for (const float* row = got.begin(); row != got.end(); row += width) {
     std::pair<double, double> nearest{0.1 * std::inner_product(row, row + width, row, 0.0), -1};
     for (std::int64_t other = 0; other < shape[0]; ++other) {
       double error = 0;
       for (std::int64_t i = 0; i < width && error <= nearest.first; ++i)
-        error += std::pow(row[i] - ours[(other * width) + i], 2);
+        error += std::pow(row[i] - ref[(other * width) + i], 2);
       nearest = std::min(nearest, {error, static_cast<double>(other)});
     }
     if (nearest.second < 0) return;
@@ -50,7 +50,7 @@ void suspect_weights(Inquiry& inquiry, const Propose& propose) {
     const std::string name = value.name.empty() ? "the reference's" : value.name;
     const WeightRelation relation =
         relate(WeightMap::views(stand_in.expected, stored, stand_in.layout), stored);
-    Fault fault = weight_fault(relation, stored, name);
+    Finding fault = weight_fault(relation, stored, name);
     name_permutation(stand_in, fault);
     for (const WeightPair& pair : inquiry.weights.pairs()) {
       if (pair.stored != &stored || !pair.relation.faithful() || value.shape.size() < 2) continue;

@@ -11,24 +11,24 @@ void try_crossings(Inquiry& inquiry, const Propose& propose, bool siblings) {
   const ReferenceGraph& graph = inquiry.graph;
   for (const ValueId wanted : inquiry.activations()) {
     for (const auto& [read, tensor] : inquiry.candidate_inputs()) {
-      const Operation* ours = graph.producer(wanted);
-      const Operation* theirs = graph.producer(read);
+      const Operation* expected = graph.producer(wanted);
+      const Operation* actual = graph.producer(read);
       const Shape& shape = graph.values[wanted].shape;
-      if (inquiry.makes(wanted) || read == wanted || ours == nullptr || theirs == nullptr ||
+      if (inquiry.makes(wanted) || read == wanted || expected == nullptr || actual == nullptr ||
           tensor.size() != element_count(shape))
         continue;
-      if (siblings != (graph.weight_of(*ours) && graph.weight_of(*theirs) &&
-                       ours->value("input") == theirs->value("input")))
+      if (siblings != (graph.weight_of(*expected) && graph.weight_of(*actual) &&
+                       expected->value("input") == actual->value("input")))
         continue;
       Hypothesis crossed{
           .change = Change().with(wanted, reshaped(tensor, shape)),
           .summary = "the wrong tensor is used",
-          .explanation = fmt::format("it reads the {} of {}, not the {} of {}", theirs->name,
-                                     theirs->module, ours->name, ours->module),
+          .explanation = fmt::format("it reads the {} of {}, not the {} of {}", actual->name,
+                                     actual->module, expected->name, expected->module),
           .repair = "that tensor"};
       if (siblings) {
         crossed.summary = "another projection's weight is used";
-        crossed.explanation = "its place is taken by the result of " + theirs->module;
+        crossed.explanation = "its place is taken by the result of " + actual->module;
         crossed.operation = graph.values[wanted].producer;
       }
       if (propose(crossed)) return;

@@ -49,7 +49,7 @@ void find_processes(const fs::path& folder, const std::string& stream,
 }
 
 // "model.norm.1" is the second output of `model.norm`.
-std::string module_of(const std::string& name) {
+std::string hooked_module(const std::string& name) {
   const std::size_t dot = name.find_last_not_of("0123456789");
   return dot != std::string::npos && name[dot] == '.' ? name.substr(0, dot) : name;
 }
@@ -66,7 +66,7 @@ void read_process(const Process& process, Trace& trace) {
     // Releases write a pass before its model returns, so what follows opens the next file.
     bool late = true;
     for (Record& record : pass.records) {
-      record.module = module_of(record.name);
+      record.module = hooked_module(record.name);
       late = late && follows_the_model(record);
       record.step = std::max(number_in_name(file, "Pass").value() - (late ? 1 : 0), 0);
       record.stream = process.stream;

@@ -6,18 +6,15 @@
 #include <string_view>
 
 #include "formats/byte_reader.h"
+#include "support/non_copyable.h"
 
 namespace driftline {
 
 // Keeps up to 16 MB in memory. More goes to a scratch file under TMPDIR, which is mapped and then
 // unlinked.
-class Spool {
+class Spool : NonCopyable {
  public:
   Spool();
-  Spool(const Spool&) = delete;
-  Spool& operator=(const Spool&) = delete;
-  Spool(Spool&&) = delete;
-  Spool& operator=(Spool&&) = delete;
   ~Spool();
 
   // Throws Error if the disk is full.

@@ -19,7 +19,7 @@ int last_product(const Flow& flow, std::vector<std::string> names) {
   for (const std::string& name : names) waiting.insert(flow.value(name).producer);
   for (; !waiting.empty() && *waiting.begin() >= 0; waiting.erase(waiting.begin())) {
     const int index = *waiting.begin();
-    if (product_count(flow.node(index)) > 0) return index;
+    if (matmul_count(flow.node(index)) > 0) return index;
     for (const std::string& name : flow.reads(index)) {
       if (!is_end(name)) waiting.insert(flow.value(name).producer);
     }
@@ -51,8 +51,8 @@ std::vector<Attention> find_attention(const Flow& flow) {
       attention.heads = node.integer("num_heads", node.integer("q_num_heads", 1));
       const bool packed = node.input(1).empty() && last_product(flow, {past_keys(node)}) < 0;
       if (packed) attention.heads += 2 * node.integer("kv_num_heads", 0);
-      if (product_count(node) == 2) keys = last_product(flow, {past_keys(node)});
-      if (product_count(node) == 2 && !owners.contains(keys))
+      if (matmul_count(node) == 2) keys = last_product(flow, {past_keys(node)});
+      if (matmul_count(node) == 2 && !owners.contains(keys))
         keys = last_product(flow, {node.input(1)});
     } else if (const int scores = node.op == "Softmax" ? last_product(flow, node.inputs) : -1;
                scores >= 0 && flow.node(scores).op.find("MatMul") != std::string::npos &&

@@ -127,8 +127,8 @@ class Bypass {
     if (flow_.value(name).is_output) return false;
     for (const int index : flow_.value(name).consumers) {
       const Node& node = flow_.node(index);
-      const bool moves = node.op != "Concat" &&
-                         (is_movement(node) || is_one_of(node, {"MaxPool", "Gather", "Resize"}));
+      const bool moves = node.op != "Concat" && (is_data_movement(node) ||
+                                                 is_one_of(node, {"MaxPool", "Gather", "Resize"}));
       if (node.op == "DequantizeLinear" || node.op == "Cast") {
         ends[index] = &quantizer;
       } else if (!reads_only_shape(node)) {
@@ -148,7 +148,7 @@ class Bypass {
     const Node* maker = flow_.producer(node.input(0));
     const auto range = quantizer_range(flow_, node);
     if (range && range->low == 0 && maker != nullptr &&
-        (product_count(*maker) == 1 || maker->op == "Add")) {
+        (matmul_count(*maker) == 1 || maker->op == "Add")) {
       value = out.add("Relu", {value});
       if (std::abs(range->high - 6) < 1e-3)
         out.add("Min", {value, out.constant(DType::f32, {}, {6})});

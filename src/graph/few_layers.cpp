@@ -15,7 +15,7 @@ bool is_skip_norm(const Node& node) { return node.op.starts_with("Skip"); }
 
 // The tables that a fused attention reads are of rotations, unless it also projects.
 bool applies_weights(const Node& node) {
-  return product_count(node) > 0 && (product_count(node) != 2 || !node.op.ends_with("Attention"));
+  return matmul_count(node) > 0 && (matmul_count(node) != 2 || !node.op.ends_with("Attention"));
 }
 
 std::vector<int> behind(const Flow& flow, const std::string& name) {
@@ -122,7 +122,7 @@ Model first_layers(Model model, const LayerCut& cut) {
   const std::vector<int> before = behind(whole, whole.node(first).outputs[0]);
   std::set<int> dropped;
   for (const int index : behind(whole, whole.node(sums.back()).outputs[0])) {
-    if (product_count(whole.node(index)) > 0 && !std::ranges::binary_search(before, index) &&
+    if (matmul_count(whole.node(index)) > 0 && !std::ranges::binary_search(before, index) &&
         whole.value(whole.node(index).outputs[0]).basis == Basis::activation)
       dropped.insert(index);
   }

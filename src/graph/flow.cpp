@@ -71,7 +71,7 @@ void Flow::describe_outputs(int index) {
     basis = std::max(value(made_by.input(0)).basis, Basis::side);
   if (reads_only_shape(made_by)) basis = std::min(basis, Basis::side);
   // Token ids become a signal where they meet a matrix of weights.
-  if (basis == Basis::side && (is_lookup(made_by) || product_count(made_by) > 0)) {
+  if (basis == Basis::side && (is_lookup(made_by) || matmul_count(made_by) > 0)) {
     for (const std::string& name : reads_[index]) {
       if (value(name).basis != Basis::fixed) continue;
       const Constant* table = constant(name);
@@ -81,7 +81,7 @@ void Flow::describe_outputs(int index) {
       if (dequantized || (table != nullptr && table->shape.size() >= 2)) basis = Basis::activation;
     }
   }
-  if (basis == Basis::activation) level += product_count(made_by);
+  if (basis == Basis::activation) level += matmul_count(made_by);
   depth_ = std::max(depth_, level);
   for (const std::string& output : made_by.outputs) {
     values_[output].basis = basis;

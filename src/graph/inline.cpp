@@ -123,7 +123,7 @@ class Opener {
     const char* other = taken ? "else_branch" : "then_branch";
     const Graph& branch = body(taken ? "then_branch" : "else_branch");
     connect(splice(branch, free_prefix(branch), {}, {}, model_.graph), node_, model_.graph);
-    return std::ranges::all_of(body(other).nodes, is_movement) ? "" : other;
+    return std::ranges::all_of(body(other).nodes, is_data_movement) ? "" : other;
   }
 
   bool unroll_loop() {

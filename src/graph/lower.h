@@ -29,6 +29,11 @@ void use_float_kernels(Model& model);
 // whose integers reach an operator that needs them stays.
 void bypass_quantizers(Model& model);
 
+bool uses_narrow_floats(const Model& model);
+
+// Whether anything in it rounds more coarsely than fp32.
+bool is_low_precision(const Model& model);
+
 struct QuantizerRange {
   double step = 0;
   double low = 0;

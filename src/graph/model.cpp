@@ -183,4 +183,23 @@ void Model::evict() const {
   for (const auto& file : files) file->evict();
 }
 
+std::int64_t Model::size_on_disk() const {
+  std::int64_t bytes = 0;
+  for (const auto& file : files) bytes += std::ssize(file->bytes());
+  return bytes;
+}
+
+std::vector<std::string> names_of(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(port.name);
+  return names;
+}
+
+bool fits(const Shape& shape, const Port& port) {
+  return !port.shape ||
+         std::ranges::equal(shape, *port.shape, [](std::int64_t size, const Dimension& axis) {
+           return axis.size < 0 || axis.size == size;
+         });
+}
+
 }  // namespace driftline::onnx

@@ -106,6 +106,11 @@ struct Port {
   [[nodiscard]] std::string describe() const;
 };
 
+std::vector<std::string> names_of(const std::vector<Port>& ports);
+
+// Whether the rank and sizes are ones that the port allows.
+bool fits(const Shape& shape, const Port& port);
+
 // A Constant node that holds a tensor is read as an initializer.
 struct Graph {
   std::vector<Node> nodes;  // in topological order
@@ -137,6 +142,7 @@ struct Model {
 
   // Takes the weights out of resident memory; they stay readable.
   void evict() const;
+  [[nodiscard]] std::int64_t size_on_disk() const;
 };
 
 }  // namespace driftline::onnx

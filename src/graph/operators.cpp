@@ -8,7 +8,7 @@ bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops) {
   return std::ranges::find(ops, node.op) != ops.end();
 }
 
-bool is_movement(const Node& node) {
+bool is_data_movement(const Node& node) {
   return is_one_of(
       node, {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand",
              "Slice", "Split", "Concat", "Tile", "Cast", "CastLike", "Dropout", "SplitToSequence",
@@ -25,7 +25,7 @@ bool is_random(const Node& node) {
   return node.op.starts_with("Random") || is_one_of(node, {"Bernoulli", "Multinomial"});
 }
 
-int product_count(const Node& node) {
+int matmul_count(const Node& node) {
   if (is_one_of(node, {"Attention", "QAttention", "PackedAttention"})) {
     return node.domain.empty() ? 2 : 3;  // the contrib ones project q, k and v too
   }

@@ -10,7 +10,7 @@ namespace driftline::onnx {
 bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops);
 
 // Whether it only moves, copies or retypes elements.
-bool is_movement(const Node& node);
+bool is_data_movement(const Node& node);
 
 // Whether it reads its input's shape and not its values.
 bool reads_only_shape(const Node& node);
@@ -21,7 +21,7 @@ bool is_lookup(const Node& node);
 bool is_random(const Node& node);
 
 // How many matrix products or convolutions it chains: 1 for MatMul, 2 for fused attention.
-int product_count(const Node& node);
+int matmul_count(const Node& node);
 
 // Whether it rounds activations to integers, or computes on such integers.
 bool quantizes_activations(const Node& node);

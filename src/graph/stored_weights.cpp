@@ -106,7 +106,7 @@ class Finder {
           weight.readers.push_back(node.label());
         } else {
           weight.computed_on |=
-              !is_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
+              !is_data_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
           waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
         }
       }
@@ -328,7 +328,7 @@ std::string StoredWeight::precision() const {
 std::string codes_behind(const Flow& flow, const Node& dequantizer) {
   std::string codes = dequantizer.input(0);
   for (const Node* maker = flow.producer(codes);
-       maker != nullptr && (is_movement(*maker) || is_lookup(*maker));
+       maker != nullptr && (is_data_movement(*maker) || is_lookup(*maker));
        maker = flow.producer(codes)) {
     codes = maker->input(0);
   }

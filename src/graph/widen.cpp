@@ -71,7 +71,8 @@ void widen_graph(Graph& graph, bool round_outputs, NarrowTypes& narrow) {
     for (std::size_t i = 0; type != 0 && i < (node.op == "TopK" ? 1 : node.outputs.size()); ++i) {
       if (!node.outputs[i].empty()) narrow[node.outputs[i]] = type;
     }
-    const bool rounds = round_outputs && type != 0 && (node.op == "Cast" || !is_movement(node)) &&
+    const bool rounds = round_outputs && type != 0 &&
+                        (node.op == "Cast" || !is_data_movement(node)) &&
                         node.op.find("Sequence") == std::string::npos;
     if (rounds) node.outputs[0] = first + " (exact)";
     graph.nodes.push_back(std::move(node));
@@ -82,12 +83,32 @@ void widen_graph(Graph& graph, bool round_outputs, NarrowTypes& narrow) {
   }
 }
 
+bool is_quantized(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return quantizes_activations(node) ||
+           is_one_of(node,
+                     {"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}) ||
+           std::ranges::any_of(node.attributes, [](const Attribute& attribute) {
+             return attribute.graph && is_quantized(*attribute.graph);
+           });
+  });
+}
+
 }  // namespace
 
 std::map<std::string, int> widen_floats(Model& model, bool round_outputs) {
   NarrowTypes narrow;
   widen_graph(model.graph, round_outputs, narrow);
   return narrow;
+}
+
+bool is_low_precision(const Model& model) {
+  return uses_narrow_floats(model) || is_quantized(model.graph);
+}
+
+bool uses_narrow_floats(const Model& model) {
+  Model copy = model;
+  return !widen_floats(copy).empty();
 }
 
 }  // namespace driftline::onnx

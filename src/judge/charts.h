@@ -58,20 +58,19 @@ struct Charts {
   std::vector<Course> courses;
   std::vector<StepError> steps;
   std::vector<ErrorMap> maps;
+
+  [[nodiscard]] bool empty() const { return courses.empty() && steps.empty(); }
+  void add(const Charts& more);
+  // Gives everything that has no stream this one.
+  void name(const std::string& stream);
 };
 
-// Empty for a tensor that is not floating point, or has one entry or none. `masks` are as for
-// padded_entries, and tell which axis holds tokens.
+// Empty for a tensor that is not floating point, or has one entry or none. `token_axis` is -1 if
+// there is none.
 std::optional<ErrorMap> map_error(const Tensor& reference, const Tensor& candidate,
-                                  const Ignored& ignored, std::span<const Tensor> masks);
+                                  const Ignored& ignored, int token_axis = -1);
 
 // The report's own, made if it has none.
 Charts& charts_of(Report& report);
-
-// Appends copies. Does nothing for null.
-void add_charts(Report& report, const std::shared_ptr<Charts>& more);
-
-// Gives everything in the report's charts that has no stream this one.
-void name_charts(Report& report, const std::string& stream);
 
 }  // namespace driftline

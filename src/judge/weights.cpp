@@ -9,15 +9,11 @@
 namespace driftline {
 namespace {
 
-// Taking out a factor that is this share of the error lowers the error by under 1%.
-constexpr double kClippingShare = 0.125;
-
 using Kind = WeightRelation::Kind;
 
 constexpr double kUniformRms = 0.288675;  // of rounding, in steps
 // Integer biases take their step from the input and weight scales, not from their own range.
 constexpr int kBiasBits = 32;
-constexpr double kCoarsestBias = 0.05;
 
 float scale_at(const std::vector<float>& scales, std::int64_t index) {
   return scales.empty() ? 1 : scales[index];
@@ -27,8 +23,8 @@ class Comparison {
  public:
   Comparison(const WeightViews& views, const onnx::StoredWeight& stored)
       : stored_(stored),
-        ours_(views.reference),
-        theirs_(views.values),
+        ref_(views.reference),
+        got_(views.values),
         rows_(views.reference.shape[0]),
         columns_(views.reference.shape[1]),
         groups_(views.groups ? reinterpret_cast<const std::int32_t*>(views.groups->data)
@@ -41,8 +37,8 @@ class Comparison {
       const double row_scale = scale_at(scales.row_scales, row);
       for (std::int64_t column = 0; column < columns_; ++column, ++position) {
         visit(row, column, position,
-              ours_[position] * row_scale * scale_at(scales.column_scales, column),
-              static_cast<double>(theirs_[position]));
+              ref_[position] * row_scale * scale_at(scales.column_scales, column),
+              static_cast<double>(got_[position]));
       }
     }
   }
@@ -52,10 +48,10 @@ class Comparison {
     const std::int64_t count = by_row ? rows_ : columns_;
     std::vector<double> dots(count);
     std::vector<double> norms(count);
-    each(relation, [&](auto row, auto column, auto, double ours, double theirs) {
+    each(relation, [&](auto row, auto column, auto, double ref, double got) {
       const std::int64_t line = uniform ? 0 : (by_row ? row : column);
-      dots[line] += ours * theirs;
-      norms[line] += ours * ours;
+      dots[line] += ref * got;
+      norms[line] += ref * ref;
     });
     std::vector<float>& scales = by_row ? relation.row_scales : relation.column_scales;
     scales.resize(count, 1);
@@ -75,13 +71,13 @@ class Comparison {
                                  : 0;  // converters clamp there
     std::vector<Sums> rows(rows_);     // error, and the needed error
     double norm = 0;
-    each(relation, [&](auto row, auto, auto position, double ours, double theirs) {
-      if (ours == theirs && std::isinf(ours)) return;
+    each(relation, [&](auto row, auto, auto position, double ref, double got) {
+      if (ref == got && std::isinf(ref)) return;
       const double noise = groups_ != nullptr ? steps[groups_[position]] * kUniformRms
-                                              : std::max(std::abs(ours) * relative, subnormal);
-      rows[row].error += (theirs - ours) * (theirs - ours);
+                                              : std::max(std::abs(ref) * relative, subnormal);
+      rows[row].error += (got - ref) * (got - ref);
       rows[row].reference += noise * noise;
-      norm += ours * ours;
+      norm += ref * ref;
     });
     Sums whole;
     relation.bad_rows.clear();
@@ -105,20 +101,20 @@ class Comparison {
     const Floats used = stored_.steps();
     const std::vector<double> needed = needed_steps(relation);
     std::vector<std::pair<double, double>> ranges(used.size());
-    each(relation, [&](auto, auto, auto position, double, double theirs) {
+    each(relation, [&](auto, auto, auto position, double, double got) {
       auto& [low, high] = ranges[groups_[position]];
-      low = std::min(low, theirs);
-      high = std::max(high, theirs);
+      low = std::min(low, got);
+      high = std::max(high, got);
     });
     Sums steps;
     Sums peaks;
     double unclipped = 0;
     double clipped = 0;
-    each(relation, [&](auto, auto, auto position, double ours, double theirs) {
+    each(relation, [&](auto, auto, auto position, double ref, double got) {
       const std::int32_t group = groups_[position];
       const auto [low, high] = ranges[group];
-      unclipped += std::pow(theirs - ours, 2);
-      clipped += std::pow(theirs - std::clamp(ours, low, high), 2);
+      unclipped += std::pow(got - ref, 2);
+      clipped += std::pow(got - std::clamp(ref, low, high), 2);
       steps.error += static_cast<double>(used[group]) * used[group];
       steps.reference += needed[group] * needed[group];
       peaks.error += std::pow(std::max(high, -low), 2);
@@ -141,13 +137,13 @@ class Comparison {
   [[nodiscard]] std::vector<double> needed_steps(const WeightRelation& scales) const {
     if (groups_ == nullptr) return {};
     std::vector<double> steps(stored_.group_count());
-    each(scales, [&](auto, auto, auto position, double ours, double) {
-      steps[groups_[position]] = std::max(steps[groups_[position]], std::abs(ours));
+    each(scales, [&](auto, auto, auto position, double ref, double) {
+      steps[groups_[position]] = std::max(steps[groups_[position]], std::abs(ref));
     });
     const onnx::Quantization& quantization = stored_.quantization.value();
     const double largest = std::ranges::max(steps);
     // A slice of a fused weight shares its step with the other slices, whose range may be wider.
-    if (ours_.size() < element_count(stored_.shape)) {
+    if (ref_.size() < element_count(stored_.shape)) {
       const Floats all(stored_.values());
       const Tensor all_groups = stored_.groups();
       const auto* group = reinterpret_cast<const std::int32_t*>(all_groups.data);
@@ -171,8 +167,8 @@ class Comparison {
   }
 
   const onnx::StoredWeight& stored_;
-  Floats ours_;
-  Floats theirs_;
+  Floats ref_;
+  Floats got_;
   std::int64_t rows_;
   std::int64_t columns_;
   const std::int32_t* groups_;
@@ -268,11 +264,11 @@ WeightRelation relate(const WeightViews& views, const onnx::StoredWeight& stored
     consider(both, static_cast<double>(comparison.shortest_line()), 0.75);
   }
   // Whatever else was done to it, a weight that uses so few of its codes has the wrong step.
-  if (const OwnRounding own =
+  if (const OwnRounding expected =
           stored.quantization && !best.faithful() ? own_rounding(stored) : OwnRounding();
-      own.used > 2 * kQuantizerMargin * own.needed) {
+      expected.used > 2 * kQuantizerMargin * expected.needed) {
     best.kind = Kind::too_coarse;
-    best.step_ratio = own.used / own.needed;
+    best.step_ratio = expected.used / expected.needed;
   }
   return best;
 }
@@ -285,9 +281,10 @@ double own_uncertainty(const onnx::StoredWeight& stored, double narrow_step) {
     return wide ? narrow_step : rounding_step(stored.floats.dtype);
   }
   if (element_count(stored.shape) == 1) return 0;  // its scale holds it
-  const OwnRounding own = own_rounding(stored);
+  const OwnRounding expected = own_rounding(stored);
   // Noise is uniform, and this is its half-width.
-  return std::clamp(own.used, own.needed, kQuantizerMargin * own.needed) * std::sqrt(3.0);
+  return std::clamp(expected.used, expected.needed, kQuantizerMargin * expected.needed) *
+         std::sqrt(3.0);
 }
 
 }  // namespace driftline

@@ -7,10 +7,6 @@
 
 namespace driftline {
 
-// How many times the needed rounding error a quantizer may leave. Seven-bit ranges double it,
-// and GPTQ moves single weights further so that the layer's output moves less.
-inline constexpr double kQuantizerMargin = 2.75;
-
 // A stored weight and the reference's, both as [rows, columns] in the reference's order.
 struct WeightViews {
   Tensor reference;

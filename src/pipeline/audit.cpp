@@ -40,8 +40,8 @@ Ports with_role(const Ports& ports, const Roles& roles, std::string_view role) {
 
 class Audit {
  public:
-  Audit(const Folder& folder, const Graphs& graphs, Report& report)
-      : folder_(folder), graphs_(graphs), report_(report) {
+  Audit(const Folder& folder, const Graphs& graphs, Evidence& evidence)
+      : folder_(folder), graphs_(graphs), evidence_(evidence) {
     for (const FolderPart& part : folder.parts) ports_[part.name] = ports_of(part, graphs);
   }
 
@@ -63,7 +63,7 @@ class Audit {
  private:
   void add(const FolderPart& part, const std::string& node, const std::string& summary,
            const std::string& explanation) {
-    report_.faults.push_back(folder_fault(part.name, node, "layout", summary, explanation));
+    evidence_.faults.push_back(folder_fault(part.name, node, Cause::layout, summary, explanation));
   }
 
   void files(const FolderPart& part) {
@@ -108,7 +108,7 @@ class Audit {
                             : fmt::format("nothing in the config names its {}", listed(unclaimed)));
     }
     if (inputs && !blamed && !unclaimed.empty() && !roles.names().empty()) {
-      report_.warnings.push_back(
+      evidence_.warnings.push_back(
           fmt::format("the config gives no role to the {} input {}; your program must feed it",
                       part.name, listed(unclaimed)));
     }
@@ -126,8 +126,9 @@ class Audit {
                     size_at(ports[0], axis)),
         fmt::format("`{}` is {}, and the runtime sizes its buffer from the config", ports[0].name,
                     ports[0].describe()));
-    report_.faults.back().parameters = {{"stated", {static_cast<double>(stated)}},
-                                        {"found", {static_cast<double>(size_at(ports[0], axis))}}};
+    evidence_.faults.back().parameters = {
+        {"stated", {static_cast<double>(stated)}},
+        {"found", {static_cast<double>(size_at(ports[0], axis))}}};
   }
 
   void sizes(const FolderPart& part) {
@@ -256,14 +257,14 @@ class Audit {
       if (vocabulary == folder_.sizes.end() || id == folder_.sizes.end() ||
           id->second < vocabulary->second)
         continue;
-      report_.warnings.push_back(fmt::format("the config's {} is {}, past its vocab_size of {}",
-                                             key, id->second, vocabulary->second));
+      evidence_.warnings.push_back(fmt::format("the config's {} is {}, past its vocab_size of {}",
+                                               key, id->second, vocabulary->second));
     }
   }
 
   const Folder& folder_;
   const Graphs& graphs_;
-  Report& report_;
+  Evidence& evidence_;
   std::map<std::string, PartPorts> ports_;
 };
 
@@ -307,7 +308,7 @@ std::string provider_of(const Folder& folder, const FolderGraph& graph,
   return decoder.empty() ? own.provider.value_or("cpu") : decoder;
 }
 
-void audit_providers(const Folder& folder, const std::string& decoder, Report& report) {
+void audit_providers(const Folder& folder, const std::string& decoder, Evidence& evidence) {
   const FolderGraph& main = folder.part("decoder")->graphs[0];
   if (!main.stage.empty()) return;  // stages may differ, and that is what they are for
   const std::string wanted = provider_of(folder, main, decoder);
@@ -315,8 +316,8 @@ void audit_providers(const Folder& folder, const std::string& decoder, Report& r
     const FolderGraph& graph = part.graphs[0];
     const std::string provider = provider_of(folder, graph, decoder);
     if (provider == wanted || !graph.stage.empty() || part.name == "vad") continue;
-    report.faults.push_back(folder_fault(
-        part.name, "", "provider",
+    evidence.faults.push_back(folder_fault(
+        part.name, "", Cause::provider,
         fmt::format("{} runs on {}, and the decoder on {}", part.name, provider, wanted),
         fmt::format("{}onnxruntime-genai needs one provider for all parts; set it in "
                     "model.{}.session_options, or remove those so that the decoder's apply",
@@ -325,26 +326,17 @@ void audit_providers(const Folder& folder, const std::string& decoder, Report& r
   }
 }
 
-void audit_graphs(const Folder& folder, const Graphs& graphs, Report& report) {
-  Audit(folder, graphs, report).run();
+void audit_graphs(const Folder& folder, const Graphs& graphs, Evidence& evidence) {
+  Audit(folder, graphs, evidence).run();
 }
 
-Fault folder_fault(const std::string& part, const std::string& node, const std::string& cause,
-                   const std::string& summary, const std::string& explanation) {
-  return {.modules = {""},
-          .node = node,
-          .stream = part,
+Finding folder_fault(const std::string& part, const std::string& node, Cause cause,
+                     const std::string& summary, const std::string& explanation) {
+  return {.site = {.node = node, .stream = part},
           .cause = cause,
           .proven = true,
           .summary = summary,
           .explanation = explanation};
-}
-
-bool fits(const Shape& shape, const onnx::Port& port) {
-  return !port.shape ||
-         std::ranges::equal(shape, *port.shape, [](std::int64_t size, const onnx::Dimension& axis) {
-           return axis.size < 0 || axis.size == size;
-         });
 }
 
 }  // namespace driftline

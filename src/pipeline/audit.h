@@ -2,9 +2,9 @@
 #pragma once
 #include <functional>
 
-#include "driftline/report.h"
 #include "graph/model.h"
 #include "pipeline/folder.h"
+#include "verdict/evidence.h"
 
 namespace driftline {
 
@@ -26,18 +26,15 @@ PartPorts ports_of(const FolderPart& part,
 std::string provider_of(const Folder& folder, const FolderGraph& graph, const std::string& decoder);
 
 // Adds a fault for each part on another provider than the decoder's. See provider_of.
-void audit_providers(const Folder& folder, const std::string& decoder, Report& report);
+void audit_providers(const Folder& folder, const std::string& decoder, Evidence& evidence);
 
 // Adds a fault for each file that is missing, each name or size in the config that its graph does
 // not have, and each joint whose ends differ in type or shape.
 void audit_graphs(const Folder& folder, const std::map<std::filesystem::path, onnx::Model>& graphs,
-                  Report& report);
+                  Evidence& evidence);
 
 // A fault in how a folder is put together, which needs no run to prove it.
-Fault folder_fault(const std::string& part, const std::string& node, const std::string& cause,
-                   const std::string& summary, const std::string& explanation);
-
-// Whether the tensor's rank and sizes are ones that the port allows.
-bool fits(const Shape& shape, const onnx::Port& port);
+Finding folder_fault(const std::string& part, const std::string& node, Cause cause,
+                     const std::string& summary, const std::string& explanation);
 
 }  // namespace driftline

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "driftline/error.h"
-#include "engines/provider.h"
+#include "engine/provider.h"
 #include "support/json_file.h"
 
 namespace driftline {

@@ -14,8 +14,6 @@ namespace driftline {
 namespace {
 
 constexpr std::size_t kChannels = 3;
-// A change must leave this share of the error, or less, to be named without a proof.
-constexpr double kMostLeft = 1.0 / 3;
 
 struct Alteration {
   std::string change;
@@ -24,15 +22,15 @@ struct Alteration {
 using Alterations = std::vector<Alteration>;
 
 // The reference's tensor in the runtime's shape. A runtime may leave out padding at the end.
-std::optional<Tensor> fitted_to(Tensor ours, const Tensor& theirs) {
-  const Shape wanted = squeezed(theirs.shape);
-  ours = reshaped(ours, squeezed(ours.shape));
-  if (ours.shape == wanted) return ours;
-  if (ours.shape.size() != wanted.size()) return std::nullopt;
-  const std::size_t axis = std::ranges::mismatch(ours.shape, wanted).in2 - wanted.begin();
-  if (ours.shape[axis] < wanted[axis]) return std::nullopt;
-  const Floats rest(sliced(ours, axis, wanted[axis], ours.shape[axis] - wanted[axis]));
-  const Tensor kept = sliced(ours, axis, 0, wanted[axis]);
+std::optional<Tensor> fitted_to(Tensor expected, const Tensor& actual) {
+  const Shape wanted = squeezed(actual.shape);
+  expected = reshaped(expected, squeezed(expected.shape));
+  if (expected.shape == wanted) return expected;
+  if (expected.shape.size() != wanted.size()) return std::nullopt;
+  const std::size_t axis = std::ranges::mismatch(expected.shape, wanted).in2 - wanted.begin();
+  if (expected.shape[axis] < wanted[axis]) return std::nullopt;
+  const Floats rest(sliced(expected, axis, wanted[axis], expected.shape[axis] - wanted[axis]));
+  const Tensor kept = sliced(expected, axis, 0, wanted[axis]);
   const bool padding = std::ranges::all_of(rest, [&](float value) { return value == rest[0]; });
   return padding && kept.shape == wanted ? std::optional(kept) : std::nullopt;
 }
@@ -59,18 +57,18 @@ struct Channels {
 
 class Comparison {
  public:
-  Comparison(Stages& stages, const Tensor& theirs, bool picture)
-      : stages_(stages), tensor_(theirs), theirs_(theirs), picture_(picture) {
-    const Floats ours(own({}));
+  Comparison(Stages& stages, const Tensor& actual, bool picture)
+      : stages_(stages), tensor_(actual), actual_(actual), picture_(picture) {
+    const Floats expected(own({}));
     const Floats moved(own({{picture ? "brighter" : "dither"}}));
     double error = 0;
-    for (std::int64_t i = 0; i < ours.size(); ++i) {
-      error += std::pow(moved[i] - ours[i], 2);
-      size_ += std::pow(ours[i], 2);
+    for (std::int64_t i = 0; i < expected.size(); ++i) {
+      error += std::pow(moved[i] - expected[i], 2);
+      size_ += std::pow(expected[i], 2);
     }
-    size_ = std::sqrt(size_ / static_cast<double>(ours.size()));
-    floor_ = std::max(std::sqrt(error / static_cast<double>(ours.size())),
-                      size_ * std::max(rounding_step(theirs.dtype), kFloatMargin * kFloatStep));
+    size_ = std::sqrt(size_ / static_cast<double>(expected.size()));
+    floor_ = std::max(std::sqrt(error / static_cast<double>(expected.size())),
+                      size_ * std::max(rounding_step(actual.dtype), kFloatMargin * kFloatStep));
     floor_ *= picture ? 1 : kCoarseMargin;
     best_ = first_ = attempt({});
   }
@@ -93,8 +91,8 @@ class Comparison {
   MediaDifference conclude(const std::string& what) {
     const bool rescaled = best_.plain > floor_ && best_.fitted < best_.plain / 2;
     const double left = rescaled ? best_.fitted : best_.plain;
-    MediaDifference found{{.modules = {""}, .cause = "preprocessing"}};
-    Fault& fault = found.fault;
+    MediaDifference found{{.cause = Cause::preprocessing}};
+    Finding& fault = found.fault;
     found.named = left <= floor_ || left < kMostLeft * std::min(first_.plain, size_);
     found.slight = first_.plain <= kCoarseMargin * floor_;
     if (std::isfinite(first_.plain)) {
@@ -131,7 +129,7 @@ class Comparison {
 
   // Pictures of one colour show where each channel lies, however the pixels are cut into patches.
   void find_channels(const Alterations& made) {
-    channels_.of.assign(theirs_.size(), 0);
+    channels_.of.assign(actual_.size(), 0);
     if (!picture_) return;
     const auto solid = [&](const char* colour) {
       Alterations all = made;
@@ -139,7 +137,7 @@ class Comparison {
       return Floats(fitted_to(own(all), tensor_).value_or(tensor_));
     };
     const std::array lit{solid("black"), solid("white"), solid("red"), solid("green")};
-    for (std::int64_t i = 0; i < theirs_.size(); ++i) {
+    for (std::int64_t i = 0; i < actual_.size(); ++i) {
       const std::uint8_t channel = lit[2][i] != lit[0][i] ? 0 : (lit[3][i] != lit[0][i] ? 1 : 2);
       channels_.of[i] = channel;
       if (lit[1][i] == lit[0][i]) continue;
@@ -149,16 +147,16 @@ class Comparison {
   }
 
   // By least squares, on a third of the values.
-  [[nodiscard]] std::array<Line, kChannels> fit(const Floats& ours) const {
+  [[nodiscard]] std::array<Line, kChannels> fit(const Floats& expected) const {
     std::array<std::array<double, 5>, kChannels> sums{};
-    for (std::int64_t i = 0; i < ours.size(); ++i) {
+    for (std::int64_t i = 0; i < expected.size(); ++i) {
       if ((i / 7) % 3 != 0) continue;
       auto& [count, x, y, xx, xy] = sums.at(channels_.of[i]);
       count += 1;
-      x += ours[i];
-      y += theirs_[i];
-      xx += static_cast<double>(ours[i]) * ours[i];
-      xy += static_cast<double>(ours[i]) * theirs_[i];
+      x += expected[i];
+      y += actual_[i];
+      xx += static_cast<double>(expected[i]) * expected[i];
+      xy += static_cast<double>(expected[i]) * actual_[i];
     }
     std::array<Line, kChannels> lines;
     for (std::size_t channel = 0; channel < kChannels; ++channel) {
@@ -179,24 +177,24 @@ class Comparison {
       if (made.empty()) throw;  // else this processor does not allow the change
     }
     if (!tensor) return outcome;
-    const Floats ours(*tensor);
+    const Floats expected(*tensor);
     const auto error_after = [&](const auto& undo) {
       double sum = 0;
-      for (std::int64_t i = 0; i < ours.size(); ++i) sum += std::pow(undo(i) - ours[i], 2);
-      return std::isnan(sum) ? HUGE_VAL : std::sqrt(sum / static_cast<double>(ours.size()));
+      for (std::int64_t i = 0; i < expected.size(); ++i) sum += std::pow(undo(i) - expected[i], 2);
+      return std::isnan(sum) ? HUGE_VAL : std::sqrt(sum / static_cast<double>(expected.size()));
     };
-    outcome.fitted = outcome.plain = error_after([&](std::int64_t i) { return theirs_[i]; });
+    outcome.fitted = outcome.plain = error_after([&](std::int64_t i) { return actual_[i]; });
     if (outcome.plain <= floor_) return outcome;
     if (channels_.of.empty()) find_channels(made);
-    outcome.lines = fit(ours);
+    outcome.lines = fit(expected);
     outcome.fitted = error_after([&](std::int64_t i) {
       const Line& line = outcome.lines.at(channels_.of[i]);
-      return (theirs_[i] - line.shift) / line.scale;
+      return (actual_[i] - line.shift) / line.scale;
     });
     return outcome;
   }
 
-  std::string describe_lines(Fault& fault) const {
+  std::string describe_lines(Finding& fault) const {
     if (!picture_) {
       const auto [scale, shift] = best_.lines[0];
       fault.parameters = {{"factor", {scale}}, {"offset", {shift}}};
@@ -223,7 +221,7 @@ class Comparison {
 
   Stages& stages_;
   Tensor tensor_;
-  Floats theirs_;
+  Floats actual_;
   bool picture_;
   double size_ = 0;  // RMS of the reference's values
   double floor_ = 0;
@@ -244,8 +242,8 @@ const std::pair<const std::string, Tensor>* main_tensor(const TensorMap& tensors
   return found;
 }
 
-std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& theirs) {
-  Comparison comparison(stages, theirs, true);
+std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& actual) {
+  Comparison comparison(stages, actual, true);
   if (comparison.agrees()) return std::nullopt;
   const Alteration order{"bgr", "the channel order is reversed: BGR for RGB"};
   const Alterations framings{
@@ -269,8 +267,8 @@ std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& thei
   return comparison.conclude("pixels");
 }
 
-std::optional<MediaDifference> compare_sound(Stages& stages, const Tensor& theirs) {
-  Comparison comparison(stages, theirs, false);
+std::optional<MediaDifference> compare_sound(Stages& stages, const Tensor& actual) {
+  Comparison comparison(stages, actual, false);
   if (comparison.agrees()) return std::nullopt;
   std::vector<Alterations> options{
       {{"rate:0", fmt::format("the sound keeps its own sample rate, not {} Hz", stages.rate())}}};

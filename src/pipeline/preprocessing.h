@@ -6,13 +6,13 @@
 #pragma once
 #include <optional>
 
-#include "driftline/report.h"
 #include "pipeline/stages.h"
+#include "verdict/evidence.h"
 
 namespace driftline {
 
 struct MediaDifference {
-  Fault fault;
+  Finding fault;
   bool named = false;   // a known fault accounts for most of it
   bool slight = false;  // it is within the margin that two decoders of one file may need
 };
@@ -21,7 +21,7 @@ struct MediaDifference {
 const std::pair<const std::string, Tensor>* main_tensor(const TensorMap& tensors);
 
 // `theirs` is of the prompt that `stages` composed last. Both are empty if the two agree.
-std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& theirs);
-std::optional<MediaDifference> compare_sound(Stages& stages, const Tensor& theirs);
+std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& actual);
+std::optional<MediaDifference> compare_sound(Stages& stages, const Tensor& actual);
 
 }  // namespace driftline

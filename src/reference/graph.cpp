@@ -16,7 +16,7 @@ void describe_outputs(const Operation& operation, std::vector<Value>& values) {
   }
   // Token ids become a signal where they meet a weight.
   if (basis == Basis::side && from_weights) basis = Basis::activation;
-  if (basis == Basis::activation && operation.is_product()) ++level;
+  if (basis == Basis::activation && operation.is_matmul()) ++level;
   for (const ValueId output : operation.outputs) {
     values[output].basis = basis;
     values[output].level = level;
@@ -30,7 +30,7 @@ bool Operation::is(std::initializer_list<std::string_view> names) const {
   return std::ranges::find(names, name) != names.end();
 }
 
-bool Operation::is_movement() const {
+bool Operation::is_data_movement() const {
   return is({"view",
              "view_as",
              "unsafe_view",
@@ -83,7 +83,7 @@ bool Operation::is_movement() const {
              "pixel_unshuffle"});
 }
 
-bool Operation::is_product() const {
+bool Operation::is_matmul() const {
   return name.starts_with("conv") ||
          is({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot",
              "grouped_mm", "grouped_mm_fallback", "lstm", "gru", "rnn_tanh", "rnn_relu"});
@@ -117,7 +117,7 @@ void ReferenceGraph::analyse(const std::vector<ValueId>& compared) {
       continue;
     live.push_back(index);
     const bool carries =
-        operation.is_movement() ||
+        operation.is_data_movement() ||
         operation.is({"add", "sub", "where", "masked_fill", "max", "maximum", "clamp"});
     const bool masked = operation.is({"softmax", "safe_softmax"}) ||
                         (carries && values[operation.outputs[0]].feeds_softmax);
@@ -139,19 +139,10 @@ const Operation* ReferenceGraph::producer(ValueId value) const {
 
 std::optional<ValueId> ReferenceGraph::weight_of(const Operation& operation) const {
   for (const ValueId input : operation.inputs) {
-    if (operation.is_product() && values[input].from_weights && values[input].shape.size() >= 2)
+    if (operation.is_matmul() && values[input].from_weights && values[input].shape.size() >= 2)
       return input;
   }
   return std::nullopt;
-}
-
-std::string common_module(std::string_view first, std::string_view second) {
-  std::string common = std::string(first) + ".";
-  const std::string other = std::string(second) + ".";
-  common.erase(std::ranges::mismatch(common, other).in1, common.end());
-  const std::size_t dot = common.rfind('.');
-  common.resize(dot == std::string::npos ? 0 : dot);
-  return common;
 }
 
 }  // namespace driftline

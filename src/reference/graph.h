@@ -10,6 +10,7 @@
 
 #include "driftline/tensor.h"
 #include "graph/flow.h"
+#include "reference/axes.h"
 
 namespace driftline {
 
@@ -23,6 +24,7 @@ struct Value {
   DType dtype = DType::f32;
   Shape shape;
   std::vector<std::string> leaves;  // the modules that return it, innermost first
+  Axes axes;
 
   // Set by ReferenceGraph::analyse.
   int producer = -1;
@@ -52,8 +54,8 @@ struct Operation {
   bool random = false;
 
   [[nodiscard]] bool is(std::initializer_list<std::string_view> names) const;
-  [[nodiscard]] bool is_movement() const;  // only moves, copies or retypes elements
-  [[nodiscard]] bool is_product() const;   // a matrix product or convolution
+  [[nodiscard]] bool is_data_movement() const;  // only moves, copies or retypes elements
+  [[nodiscard]] bool is_matmul() const;         // a matrix product or convolution
   [[nodiscard]] std::optional<ValueId> value(std::string_view argument) const;
   [[nodiscard]] std::optional<double> number(std::string_view argument) const;
 };
@@ -77,8 +79,9 @@ struct ReferenceGraph {
   std::vector<Value> values;
   std::vector<Operation> operations;  // in execution order
   std::vector<ReferenceOutput> outputs;
-  std::vector<int> live;  // the operations that reach a compared output
-  int step = 0;           // 0 is prefill
+  std::vector<int> live;         // the operations that reach a compared output
+  int step = 0;                  // 0 is prefill
+  std::vector<TokenMask> masks;  // of the inputs
 
   // Works out what reaches `compared`, and each value's basis and level.
   void analyse(const std::vector<ValueId>& compared);
@@ -88,11 +91,13 @@ struct ReferenceGraph {
     return values[value].basis == Basis::activation;
   }
 
-  // The operand of a product that holds its weights, if it has one.
+  // Marks a value's entries that belong to padded tokens; empty if none do.
+  [[nodiscard]] std::vector<std::uint8_t> padded(ValueId value) const {
+    return padded_entries(values[value].shape, values[value].axes, masks);
+  }
+
+  // The operand of a matmul that holds its weights, if it has one.
   [[nodiscard]] std::optional<ValueId> weight_of(const Operation& operation) const;
 };
-
-// The innermost module that holds both: "a.b" for "a.b.c" and "a.b.d"; "" is the whole model.
-std::string common_module(std::string_view first, std::string_view second);
 
 }  // namespace driftline

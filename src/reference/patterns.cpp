@@ -66,7 +66,7 @@ class Finder {
     const auto turned = times_table(second);
     std::set<ValueId> between;
     const auto allowed = [](const Operation& operation) {
-      return operation.is_movement() || operation.is({"neg"});
+      return operation.is_data_movement() || operation.is({"neg"});
     };
     if (!straight || !turned || straight->first == turned->first ||
         !made_from(turned->first, straight->first, allowed, between))

@@ -5,8 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "engines/python.h"
+#include "support/lists.h"
 #include "support/memory.h"
+#include "worker/python.h"
 
 namespace driftline {
 namespace {
@@ -75,9 +76,10 @@ Json port_json(const onnx::Port& port) {
   return {{"name", port.name}, {"dtype", dtype_name(*dtype)}, {"shape", shape}};
 }
 
-Json ports_json(const std::vector<onnx::Port>& ports) {
+Json ports_json(const std::vector<onnx::Port>* ports) {
+  if (ports == nullptr) return {};
   Json entries = Json::array();
-  for (const onnx::Port& port : ports) entries.push_back(port_json(port));
+  for (const onnx::Port& port : *ports) entries.push_back(port_json(port));
   return entries;
 }
 
@@ -93,6 +95,11 @@ Json step_json(const Step& step) {
 }
 
 }  // namespace
+
+bool is_python_function(const std::filesystem::path& name) {
+  const std::string text = name;
+  return text.ends_with(".py") || text.substr(0, text.rfind(':')).ends_with(".py");
+}
 
 Reference::Reference(Arena& arena) : arena_(arena) {
   const auto socket = next_lent_socket();
@@ -136,62 +143,60 @@ PreparedInputs Reference::prepare(const InputSources& sources,
                                   const std::vector<onnx::Port>* signature,
                                   const Convention& convention) {
   step_ = 0;
-  std::vector<Tensor> shared;
-  Json given = Json::object();
-  for (const auto& [name, tensor] : sources.tensors)
-    given[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  const SharedTensors given(arena_, sources.tensors);
   const Json reply = call({{"call", "prepare"},
-                           {"signature", signature != nullptr ? ports_json(*signature) : Json()},
+                           {"signature", ports_json(signature)},
                            {"convention",
                             {{"linked", convention.linked},
                              {"counts", convention.counts},
                              {"compacts", convention.compacts},
                              {"room", convention.room},
-                             {"steps", convention.steps}}},
+                             {"steps", convention.steps},
+                             {"pads_left", convention.pads_left}}},
                            {"lengths", sources.lengths},
                            {"left", sources.left},
-                           {"given", given},
+                           {"given", given.locations()},
                            {"prompts", sources.request.prompts},
                            {"images", sources.request.images},
                            {"sounds", sources.request.sounds},
                            {"seed", sources.request.seed}});
-  if (sources.lengths.empty()) take_notes(reply);
+  if (sources.lengths.empty()) add_new(notes_, reply.at("notes").get<std::vector<std::string>>());
   return take_inputs(reply);
 }
 
-PreparedInputs Reference::advance(const std::vector<onnx::Port>& signature, int count, bool cached,
+PreparedInputs Reference::advance(const std::vector<onnx::Port>* signature, int count, bool cached,
                                   const TensorMap& rows) {
   ++step_;
-  std::vector<Tensor> shared;
-  Json located = Json::object();
-  for (const auto& [name, tensor] : rows)
-    located[name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  const SharedTensors shared(arena_, rows);
   return take_inputs(call({{"call", "advance"},
                            {"signature", ports_json(signature)},
                            {"count", count},
                            {"cached", cached},
-                           {"rows", located}}));
+                           {"rows", shared.locations()}}));
 }
 
 PreparedInputs Reference::present_inputs(const std::vector<onnx::Port>& signature) {
-  return take_inputs(call({{"call", "present_inputs"}, {"signature", ports_json(signature)}}));
+  return take_inputs(call({{"call", "present_inputs"}, {"signature", ports_json(&signature)}}));
 }
 
 TensorMap Reference::exchange(Json request, const std::vector<NamedTensor>& given) {
-  std::vector<Tensor> shared;
-  for (const auto& [name, tensor] : given)
-    request["given"][name] = arena_.locate(shared.emplace_back(arena_.share(tensor)));
+  const SharedTensors shared(arena_, given);
+  if (!given.empty()) request["given"] = shared.locations();
   return collect_named(*worker_, call(request));
 }
 
 PreparedInputs Reference::take_inputs(const Json& reply) {
   const std::vector<Tensor> tensors = collect(reply);
-  PreparedInputs inputs{
-      .states = reply.at("states"), .added = reply.at("new"), .waiting = reply.at("waiting")};
+  PreparedInputs inputs{.states = reply.at("states"),
+                        .added = reply.at("new"),
+                        .waiting = reply.at("waiting"),
+                        .order = reply.at("names")};
   auto next = tensors.begin();
   for (const Json& name : reply.at("names")) inputs.feeds[name] = *next++;
   if (inputs.added > 0) inputs.sequence = *next++;
-  inputs.token_masks.assign(next, tensors.end());
+  for (const Json& name : reply.at("masks")) inputs.token_masks.push_back({name, *next++});
+  masks_ = inputs.token_masks;
+  added_ = inputs.added;
   return inputs;
 }
 
@@ -215,8 +220,8 @@ void Reference::adopt(ValueId weight, std::optional<bool> lookup, const Tensor& 
 
 void Reference::record(bool with_cache) {
   const Json reply = call({{"call", "record"}, {"cache", with_cache}});
-  take_notes(reply);
-  graph_ = {.values = read_values(reply.at("values")), .step = step_};
+  if (!reply.at("part").is_null()) part_ = reply.at("part");
+  graph_ = {.values = read_values(reply.at("values")), .step = step_, .masks = masks_};
   for (const Json& entry : reply.at("operations"))
     graph_.operations.push_back(read_operation(entry));
   for (const Json& entry : reply.at("outputs")) {
@@ -225,20 +230,10 @@ void Reference::record(bool with_cache) {
     if (const auto state = entry.find("state"); state != entry.end())
       graph_.outputs.back().state = {state->at("axis"), state->at("grows"), state->at("fixed")};
   }
+  trace_axes(graph_, added_);
 }
 
 void Reference::forget_part() { call({{"call", "forget_part"}}); }
-
-std::vector<NamedTensor> Reference::forward(bool with_cache,
-                                            const std::vector<std::size_t>* wanted) {
-  const Json reply = call({{"call", "forward"},
-                           {"cache", with_cache},
-                           {"wanted", wanted != nullptr ? Json(*wanted) : Json()}});
-  std::vector<NamedTensor> outputs;
-  for (Tensor& tensor : collect(reply))
-    outputs.push_back({reply.at("names").at(outputs.size()), std::move(tensor)});
-  return outputs;
-}
 
 void Reference::forget_outputs() { call({{"call", "forget_outputs"}}); }
 
@@ -262,10 +257,6 @@ std::vector<Tensor> Reference::collect(const Json& reply) {
   for (const auto& tensor : worker_->collect(reply.at("tensors")))
     tensors.push_back(tensor.value());
   return tensors;
-}
-
-void Reference::take_notes(const Json& reply) {
-  for (const Json& note : reply.at("notes")) notes_.push_back(note);
 }
 
 }  // namespace driftline

@@ -9,10 +9,23 @@
 #include <vector>
 
 #include "driftline/check.h"
-#include "engines/worker.h"
 #include "reference/graph.h"
+#include "worker/worker.h"
 
 namespace driftline {
+
+// Whether the name is of the form file.py:function.
+bool is_python_function(const std::filesystem::path& name);
+
+// Whether a config key is the length of a sliding window, or any at which a model starts to behave
+// otherwise.
+inline bool is_window(std::string_view key) {
+  return key.ends_with("sliding_window") || key.ends_with("window_size");
+}
+inline bool is_length_switch(std::string_view key) {
+  return is_window(key) || key.ends_with("chunk_size") ||
+         key.ends_with("original_max_position_embeddings");
+}
 
 // What the user gave as input, with the inputs file read.
 struct InputSources {
@@ -27,17 +40,19 @@ struct Convention {
   std::vector<std::string> linked;  // inputs that an output could be fed back to
   bool counts = false;              // see onnx::MaskUse
   bool compacts = false;
-  int room = 0;   // if it writes its cache in place: for this many tokens past the prompt
-  int steps = 0;  // that will follow, and that a made-up prompt should leave room for
+  int room = 0;            // if it writes its cache in place: for this many tokens past the prompt
+  int steps = 0;           // that will follow, and that a made-up prompt should leave room for
+  bool pads_left = false;  // it keeps a cache of its own, which new tokens must follow directly
 };
 
 struct PreparedInputs {
-  TensorMap feeds;                  // by the candidate's input names
-  std::vector<Tensor> token_masks;  // [rows, tokens]; zero marks padding
+  TensorMap feeds;  // by the candidate's input names
+  std::vector<TokenMask> token_masks;
   std::vector<std::string> states;  // the feeds that are a cache; given only for the prefill
   Tensor sequence;                  // the mask of all tokens so far; empty if there are none
   std::int64_t added = 0;           // how many of those this pass adds
   int waiting = 0;                  // tokens of the prompt that later passes will add
+  std::vector<std::string> order;   // of the feeds, as the reference takes them
 };
 
 // An output of the reference, by its module and name.
@@ -67,6 +82,7 @@ class Reference {
  public:
   // Starts Python, or connects to the Python that started us. Imports nothing yet.
   explicit Reference(Arena& arena);
+  virtual ~Reference() = default;
 
   // The folder of an installed package, or an empty path.
   std::filesystem::path locate(const std::string& package);
@@ -80,7 +96,7 @@ class Reference {
 
   // Moves on to the next pass, which adds `count` tokens; with `cached` false it starts over with
   // them appended. `rows` replace what the last pass wrote to the local lane's cache.
-  PreparedInputs advance(const std::vector<onnx::Port>& signature, int count, bool cached,
+  PreparedInputs advance(const std::vector<onnx::Port>* signature, int count, bool cached,
                          const TensorMap& rows);
 
   // The inputs of the present pass for another signature, such as another stage's.
@@ -98,25 +114,25 @@ class Reference {
   // Lets the next inputs drive another part of the model than the last did.
   void forget_part();
 
-  // Runs the model on the prepared inputs, without recording. Gives its outputs and those of the
-  // models inside it, or just the ones at the `wanted` places of that list.
-  std::vector<NamedTensor> forward(bool with_cache, const std::vector<std::size_t>* wanted);
-
   // A weight, input, constant or recorded output.
   Tensor read(ValueId value) { return run({}, {}, {value})[0]; }
 
   // Runs `steps` in order. A value in `feeds` is used as given, even if a step makes it.
-  std::vector<Tensor> run(const std::vector<Step>& steps, const std::map<ValueId, Tensor>& feeds,
-                          const std::vector<ValueId>& wants, int seed = 0);
+  virtual std::vector<Tensor> run(const std::vector<Step>& steps,
+                                  const std::map<ValueId, Tensor>& feeds,
+                                  const std::vector<ValueId>& wants, int seed = 0);
 
   // For the Python-only helpers that need no model.
   Json call(const Json& request);
   // A call that takes tensors as "given", and gives some by name.
   TensorMap exchange(Json request, const std::vector<NamedTensor>& given = {});
 
+  [[nodiscard]] Arena& arena() { return arena_; }
   [[nodiscard]] ReferenceGraph& graph() { return graph_; }
   [[nodiscard]] const std::map<std::string, double>& config() const { return config_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  // The module that the last recorded inputs drove, if that is not the whole model.
+  [[nodiscard]] const std::string& part() const { return part_; }
   // Weights that the checkpoint lacks, and the loader made up.
   [[nodiscard]] const std::vector<std::string>& untrained() const { return untrained_; }
   // The module whose list of layers was cut short; empty if none was.
@@ -124,10 +140,13 @@ class Reference {
   [[nodiscard]] bool is_causal() const { return causal_; }  // a decoder with no encoder
   [[nodiscard]] int steps_taken() const { return step_; }
 
+ protected:
+  // With no Python, for a class that replays the graph itself.
+  Reference(Arena& arena, ReferenceGraph graph) : arena_(arena), graph_(std::move(graph)) {}
+
  private:
   std::vector<Tensor> collect(const Json& reply);
   PreparedInputs take_inputs(const Json& reply);
-  void take_notes(const Json& reply);
 
   Arena& arena_;
   std::unique_ptr<Worker> worker_;
@@ -137,8 +156,23 @@ class Reference {
   std::vector<std::string> notes_;
   std::vector<std::string> untrained_;
   std::string stack_;
+  std::string part_;
   bool causal_ = false;
   int step_ = 0;
+  std::vector<TokenMask> masks_;  // of the present pass
+  std::int64_t added_ = 0;
+};
+
+// A Python process that starts when it is first needed, which for a plain run may be never.
+class LazyPython {
+ public:
+  explicit LazyPython(Arena& arena) : arena_(arena) {}
+  Reference& operator()() { return python_ ? *python_ : python_.emplace(arena_); }
+  void stop() { python_.reset(); }
+
+ private:
+  Arena& arena_;
+  std::optional<Reference> python_;
 };
 
 }  // namespace driftline

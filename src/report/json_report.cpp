@@ -95,6 +95,7 @@ Json report_json(const Report& report) {
   return {{"schema", kJsonSchema},
           {"verdict", verdict_name(report.verdict)},
           {"faults", faults_json(report.faults)},
+          {"doubts", faults_json(report.doubts)},
           {"coverage",
            {{"compared", report.coverage.compared},
             {"unmatched", report.coverage.unmatched},

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "judge/charts.h"
+#include "verdict/finding.h"
 
 namespace driftline {
 namespace {
@@ -121,7 +122,7 @@ void Redactor::apply(std::vector<std::string>& texts) const {
 
 void Redactor::apply(Fault& fault) const {
   // These quote the token ids, pixels or samples that differ.
-  if (fault.cause == "preprocessing") {
+  if (cause_named(fault.cause) == Cause::preprocessing) {
     fault.explanation.clear();
     fault.evidence.clear();
     fault.parameters.clear();
@@ -135,6 +136,7 @@ void Redactor::apply(Fault& fault) const {
 void Redactor::apply(Report& report) const {
   report.headline = text(report.headline);
   for (Fault& fault : report.faults) apply(fault);
+  for (Fault& doubt : report.doubts) apply(doubt);
   for (std::vector<std::string>* texts : {&report.coverage.unmatched, &report.coverage.unexercised,
                                           &report.warnings, &report.notes, &report.stages})
     apply(*texts);

@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <functional>
 
+#include "support/non_copyable.h"
+
 namespace driftline {
 
 // Makes SIGINT, SIGTERM and SIGHUP kill every watched worker and remove every TemporaryPath
@@ -19,7 +21,7 @@ void forget_worker(pid_t pid);
 void for_each_worker(const std::function<void(pid_t)>& visit);
 
 // Owns a file or folder, and removes it unless it was moved into place.
-class TemporaryPath {
+class TemporaryPath : NonCopyable {
  public:
   // A new, private folder under TMPDIR.
   static TemporaryPath scratch_folder();
@@ -29,10 +31,6 @@ class TemporaryPath {
   // An empty folder at a fixed path, in place of what a killed run left there.
   static TemporaryPath reused_folder(const std::filesystem::path& path);
 
-  TemporaryPath(const TemporaryPath&) = delete;
-  TemporaryPath& operator=(const TemporaryPath&) = delete;
-  TemporaryPath(TemporaryPath&&) = delete;
-  TemporaryPath& operator=(TemporaryPath&&) = delete;
   ~TemporaryPath();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }

@@ -9,17 +9,15 @@
 #include <span>
 #include <string_view>
 
+#include "support/non_copyable.h"
+
 namespace driftline {
 
 // A read-only mapping of a whole regular file.
-class MappedFile {
+class MappedFile : NonCopyable {
  public:
   // Throws Error if the file is missing, unreadable or not a regular file.
   explicit MappedFile(std::filesystem::path path);
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
-  MappedFile(MappedFile&&) = delete;
-  MappedFile& operator=(MappedFile&&) = delete;
   ~MappedFile();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <thread>
 
+#include "support/non_copyable.h"
+
 namespace driftline {
 
 // "900MB", "4 GiB", "1.5g". Throws Error for anything else.
@@ -35,14 +37,10 @@ void evict_mapped_files();
 // Gives the heap's free pages back to the system.
 void trim_heap();
 
-class MemoryLimit {
+class MemoryLimit : NonCopyable {
  public:
   // In force while this lives. Throws Error if another is, or the system cannot measure the sum.
   explicit MemoryLimit(std::int64_t bytes);
-  MemoryLimit(const MemoryLimit&) = delete;
-  MemoryLimit& operator=(const MemoryLimit&) = delete;
-  MemoryLimit(MemoryLimit&&) = delete;
-  MemoryLimit& operator=(MemoryLimit&&) = delete;
   ~MemoryLimit();
 
  private:

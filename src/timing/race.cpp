@@ -11,7 +11,6 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "graph/read.h"
 #include "support/parallel.h"
 #include "support/progress.h"
 #include "support/text.h"
@@ -24,45 +23,35 @@ namespace {
 constexpr double kShortestSample = 0.02;
 constexpr double kMostRepeats = 10000;
 
-class OnnxRunner : public Runner {
+class EngineRunner : public Runner {
  public:
-  OnnxRunner(Arena& arena, const OrtSettings& settings, std::filesystem::path file,
-             Workload workload)
-      : engine_(arena, settings), file_(std::move(file)), workload_(std::move(workload)) {
-    bytes = size_on_disk(onnx::read_model(file_));
+  EngineRunner(Launch launch, Workload workload)
+      : launch_(std::move(launch)), workload_(std::move(workload)) {
     decode_steps = static_cast<int>(workload_.steps.size()) - 1;
     items = items_in(workload_.steps[0], decode_steps);
+    launch_.purpose = Purpose::time;
+    launch_.steps = decode_steps;
   }
 
   std::optional<double> load() override {
-    engine_.close();
-    return naming_file([&] { return engine_.open_for_timing(file_); });
+    engine_ = open_engine(launch_);
+    bytes = engine_->traits().bytes;
+    naming_crash(*engine_, launch_.part.file, [&] { engine_->load(); });
+    return engine_->results().seconds;
   }
 
   StepTimes run(int repeats) override {
-    return naming_file([&] { return engine_.time(workload_, repeats); });
+    StepTimes times;
+    naming_crash(*engine_, launch_.part.file, [&] { times = engine_->time(workload_, repeats); });
+    return times;
   }
 
-  std::int64_t peak_memory() override { return engine_.peak_memory(); }
+  std::int64_t peak_memory() override { return engine_->peak_memory(); }
 
  private:
-  template <typename Call>
-  std::invoke_result_t<Call> naming_file(const Call& call) {
-    try {
-      return call();
-    } catch (const WorkerLost& lost) {
-      throw Error(std::string("ONNX Runtime ") + lost.what())
-          .at(file_)
-          .help("`driftline check` finds the node");
-    } catch (Error& error) {
-      if (!error.where().empty()) throw;
-      throw std::move(error).at(file_).help("this is the engine's own message");
-    }
-  }
-
-  Ort engine_;
-  std::filesystem::path file_;
+  Launch launch_;
   Workload workload_;
+  std::unique_ptr<Engine> engine_;
 };
 
 class TorchRunner : public Runner {
@@ -127,15 +116,8 @@ Comparison compare_metric(Metric metric, std::span<const double> base,
   return compare_samples(base, other, count < 6 ? 0.15 : 0.03);
 }
 
-std::int64_t size_on_disk(const onnx::Model& model) {
-  std::int64_t bytes = 0;
-  for (const auto& file : model.files) bytes += std::ssize(file->bytes());
-  return bytes;
-}
-
-std::unique_ptr<Runner> onnx_runner(Arena& arena, const OrtSettings& settings,
-                                    const std::filesystem::path& file, Workload workload) {
-  return std::make_unique<OnnxRunner>(arena, settings, file, std::move(workload));
+std::unique_ptr<Runner> engine_runner(Launch launch, Workload workload) {
+  return std::make_unique<EngineRunner>(std::move(launch), std::move(workload));
 }
 
 std::unique_ptr<Runner> torch_runner(Reference& reference, double setup, const TensorMap& feeds,

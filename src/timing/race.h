@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "engines/ort.h"
-#include "reference/reference.h"
-#include "timing/feeds.h"
+#include "engine/feeds.h"
+#include "engine/table.h"
+#include "support/non_copyable.h"
 #include "timing/statistics.h"
 
 namespace driftline {
@@ -35,13 +35,8 @@ std::string metric_text(Metric metric, double value);
 Comparison compare_metric(Metric metric, std::span<const double> base,
                           std::span<const double> other);
 
-class Runner {
+class Runner : NonCopyable {
  public:
-  Runner() = default;
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
-  Runner(Runner&&) = delete;
-  Runner& operator=(Runner&&) = delete;
   virtual ~Runner() = default;
 
   // Loads the model in a new process, if it can have another. Returns the seconds of that load.
@@ -54,11 +49,8 @@ class Runner {
   Items items;
 };
 
-// The size of an ONNX model's files.
-std::int64_t size_on_disk(const onnx::Model& model);
-
-std::unique_ptr<Runner> onnx_runner(Arena& arena, const OrtSettings& settings,
-                                    const std::filesystem::path& file, Workload workload);
+// Opens the engine anew for each load.
+std::unique_ptr<Runner> engine_runner(Launch launch, Workload workload);
 
 // `reference` is loaded, which took `setup` seconds, and has prepared `feeds`.
 std::unique_ptr<Runner> torch_runner(Reference& reference, double setup, const TensorMap& feeds,

@@ -9,7 +9,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "check/outputs.h"
+#include "verdict/decide.h"
 
 namespace driftline {
 namespace {
@@ -78,7 +78,8 @@ std::string missed_limit(const Quality& quality, const Gate& gate) {
   if (quality.misses) agreement.top1 = 1 - quality.misses->value;
   if (!std::isfinite(agreement.error))
     return "an output has a NaN or infinity that the reference has not";
-  return gate_violation(gate, {agreement});
+  require_gate_applies(gate, std::array{OutputError{.logits = agreement.kl.has_value()}});
+  return missed_limit(gate, {agreement}).value_or("");
 }
 
 std::string count_precisions(const std::vector<std::string>& precisions) {

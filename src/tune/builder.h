@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/non_copyable.h"
 #include "tune/sample_set.h"
 #include "tune/tune.h"
 
@@ -42,13 +43,8 @@ struct LayerFacts {
   double error = 1;  // that it adds on exact inputs; the same for all where that is unknown
 };
 
-class Builder {
+class Builder : NonCopyable {
  public:
-  Builder() = default;
-  Builder(const Builder&) = delete;
-  Builder& operator=(const Builder&) = delete;
-  Builder(Builder&&) = delete;
-  Builder& operator=(Builder&&) = delete;
   virtual ~Builder() = default;
 
   // What identifies the model and the way that it is built. Cheap.

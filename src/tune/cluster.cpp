@@ -6,10 +6,11 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
-#include "engines/python.h"
+#include "engine/provider.h"
 #include "support/progress.h"
 #include "support/text.h"
 #include "tune/shipment.h"
+#include "worker/python.h"
 
 namespace driftline {
 namespace {

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "check/setup.h"
+#include "reference/inputs.h"
 #include "support/cleanup.h"
 #include "tune/cluster.h"
 #include "tune/shipment.h"

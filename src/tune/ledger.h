@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "support/non_copyable.h"
 #include "tune/attempt.h"
 
 namespace driftline {
@@ -17,17 +18,13 @@ inline constexpr int kLedgerVersion = 1;
 
 bool is_ledger(const std::filesystem::path& path);
 
-class Ledger {
+class Ledger : NonCopyable {
  public:
   enum class Access : std::uint8_t { read, write };
 
   // To write, it creates the file and locks it. A last line that a kill or a full disk cut short is
   // dropped. Throws Error if the file is something else, is damaged, or is in use.
   Ledger(std::filesystem::path path, Access access);
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
-  Ledger(Ledger&&) = delete;
-  Ledger& operator=(Ledger&&) = delete;
   ~Ledger();  // removes the file if nothing was ever written
 
   // Stores the facts under that key, or throws Error if it holds others there.

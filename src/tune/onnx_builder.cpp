@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
-#include "engines/profile.h"
+#include "engine/provider.h"
 #include "graph/inline.h"
 #include "graph/read.h"
+#include "reference/inputs.h"
+#include "support/lists.h"
 #include "support/text.h"
 #include "tune/builder.h"
 #include "tune/oracle.h"
@@ -66,7 +67,7 @@ class OnnxBuilder : public Builder {
         fmt::format("driftline convert, blocks of {}", request_.convert.block_size);
     for (const std::string& pattern : request_.convert.keep_fp32) request += ", fp32 in " + pattern;
     return {{"model",
-             fmt::format("{}, hash {}", byte_size(size_on_disk(original_)), hash_text(hashes))},
+             fmt::format("{}, hash {}", byte_size(original_.size_on_disk()), hash_text(hashes))},
             {"build request", request},
             {"timing boundary", std::string(kTimingBoundary)}};
   }
@@ -78,19 +79,16 @@ class OnnxBuilder : public Builder {
   Facts start() override {
     reference_.emplace(arena_).load(request_.reference, request_.engine.threads);
     const Json identity = reference_->call({{"call", "fingerprint"}});
-    settings_ = engine_settings(request_.engine, [&]() -> Reference& { return *reference_; });
-    engine_.emplace(arena_, settings_);
-    oracle_.emplace(*reference_, original_, sample_set(identity.at("tokenizer")),
-                    [&](const TensorMap& feeds) {
-                      engine_->open(request_.model, {});
-                      return engine_->run(feeds, output_names());
-                    });
-    engine_->close();
+    original_engine_ = open_engine(launch(request_.model));
+    const std::unique_ptr<Engine> baseline = open_engine(launch(request_.model));
+    baseline->load();
+    oracle_.emplace(*reference_, *baseline, sample_set(identity.at("tokenizer")),
+                    request_.contract.gate);
     const std::string revision = identity.at("revision");
     return {{"checkpoint", (revision.empty() ? "" : "revision " + revision + ", ") + "weights " +
                                identity.at("weights").get<std::string>()},
-            {"engine", "ONNX Runtime " + engine_->version() + " (" + provider_text() +
-                           "), PyTorch " + identity.at("torch").get<std::string>()},
+            {"engine", baseline->traits().name + " (" + provider_text() + "), PyTorch " +
+                           identity.at("torch").get<std::string>()},
             {"samples", describe_sets(oracle_->sets(), inputs_made_up())}};
   }
 
@@ -139,12 +137,11 @@ class OnnxBuilder : public Builder {
     attempt.digest = hash_text(all);
     attempt.effective = original ? "the original" : count_precisions(names);
     try {
-      attempt.bytes = original ? size_on_disk(original_)
+      attempt.bytes = original ? original_.size_on_disk()
                                : onnx::written_size(model_for(attempt.plan), request_.output);
-    } catch (const Error& error) {
-      if (!error.where().starts_with("layer ")) throw;
+    } catch (const UnfitLayer& error) {
       attempt.failure = error.what() + (" in " + error.where());
-      attempt.blamed = error.where().substr(std::string_view("layer ").size());
+      attempt.blamed = error.layer;
     }
   }
 
@@ -156,14 +153,14 @@ class OnnxBuilder : public Builder {
     bool profiling = attempt.set == kSearchSet && !is_baseline(attempt.plan);
     Tally tally;
     try {
-      in_engine([&] { engine_->open(file, {.profile_to = profiling ? work_ / "profile" : ""}); });
+      const std::unique_ptr<Engine> engine =
+          open_engine(launch(file, profiling ? Purpose::profile : Purpose::run));
+      in_engine([&] { engine->load(); });
       oracle_->for_each_batch(attempt.set, [&](const Batch& batch) {
-        TensorMap results;
-        in_engine([&] { results = engine_->run(batch.feeds, output_names()); });
-        if (std::exchange(profiling, false))
-          note_kernels(take_profile(engine_->end_profile()), attempt);
+        in_engine([&] { engine->run({batch.feeds}, Phase::prefill, true); });
+        if (std::exchange(profiling, false)) note_kernels(engine->take_kernels(), attempt);
         for (const Expected& expected : batch.outputs) {
-          const Tensor& result = results.at(expected.name);
+          const Tensor& result = engine->results().outputs.at(expected.name);
           if (result.size() != expected.tensor.size())
             throw EngineFailure("output " + expected.name +
                                 " has another shape than the reference's");
@@ -174,7 +171,6 @@ class OnnxBuilder : public Builder {
     } catch (const EngineFailure& failure) {
       attempt.failure = failure.what();
     }
-    engine_->close();
   }
 
   // The first layer whose own error is at least half the largest.
@@ -230,8 +226,8 @@ class OnnxBuilder : public Builder {
       schedule.iterations = metric == Metric::setup ? 1 : std::min(schedule.iterations, 3);
     }
     const Workload workload = timed_workload(metric);
-    const std::array runners{onnx_runner(arena_, settings_, request_.model, workload),
-                             onnx_runner(arena_, settings_, artifact(plan), workload)};
+    const std::array runners{engine_runner(launch(request_.model), workload),
+                             engine_runner(launch(artifact(plan)), workload)};
     const std::vector<Samples> samples = race(runners, schedule);
     return {samples[0].at(metric), samples[1].at(metric)};
   }
@@ -276,18 +272,25 @@ class OnnxBuilder : public Builder {
   [[nodiscard]] bool inputs_made_up() const override { return oracle_->samples().made_up(); }
 
  private:
+  Launch launch(const fs::path& file, Purpose purpose = Purpose::run) {
+    return {arena_,
+            [this]() -> Reference& { return *reference_; },
+            {.engine = request_.engine},
+            {file},
+            purpose};
+  }
+
   // With its options, since a ledger of other ones cannot be resumed.
   [[nodiscard]] std::string provider_text() const {
-    std::string text = settings_.provider.key;
-    for (const auto& [key, value] : settings_.provider.options)
+    std::string text = provider_key(request_.engine.provider);
+    for (const auto& [key, value] : parse_provider_options(request_.engine.provider_options))
       text += fmt::format(", {}={}", key, value);
     return text;
   }
 
   void note_kernels(const std::vector<Kernel>& kernels, Attempt& attempt) {
-    if (!kernels.empty() &&
-        std::ranges::count(kernels, engine_->provider(), &Kernel::provider) == 0)
-      throw EngineFailure("provider " + settings_.provider.key + " took no node");
+    if (!kernels.empty() && !contains(kernels, false, &Kernel::fell_back))
+      throw EngineFailure("provider " + provider_key(request_.engine.provider) + " took no node");
     note_arithmetic(kernels, attempt);
   }
 
@@ -298,12 +301,6 @@ class OnnxBuilder : public Builder {
 
   [[nodiscard]] bool is_baseline(const Plan& plan) const {
     return plan == Plan{baseline_precision()};
-  }
-
-  [[nodiscard]] std::vector<std::string> output_names() const {
-    std::vector<std::string> names;
-    for (const onnx::Port& output : original_.graph.outputs) names.push_back(output.name);
-    return names;
   }
 
   [[nodiscard]] std::vector<Precision> effective(const Plan& plan) const {
@@ -321,7 +318,7 @@ class OnnxBuilder : public Builder {
     std::vector<TensorMap> feeds;
     for (const Batch& batch : std::span(batches).first((batches.size() + 1) / 2))
       feeds.push_back(batch.feeds);
-    converter_.calibrate(*engine_, feeds);
+    converter_.calibrate(launch({}), feeds);
     return converter_;
   }
 
@@ -349,7 +346,7 @@ class OnnxBuilder : public Builder {
     try {
       if (fresh && precision != fp32)
         place->second =
-            calibrated().local_errors(*engine_, oracle_->search_batches()[0].feeds, precision);
+            calibrated().local_errors(launch({}), oracle_->search_batches()[0].feeds, precision);
     } catch (const Error& error) {
       if (error.where().starts_with(work_.string())) throw;
     }
@@ -380,7 +377,7 @@ class OnnxBuilder : public Builder {
   }
 
   Workload timed_workload(Metric metric) {
-    return make_workload(original_,
+    return make_workload(*original_engine_,
                          oracle_->first_feeds(metric == Metric::throughput ? kThroughputRows : 1),
                          request_.schedule.tokens);
   }
@@ -391,15 +388,16 @@ class OnnxBuilder : public Builder {
     onnx::Model named = converter_.source();
     for (std::size_t i = 0; i < named.graph.nodes.size(); ++i)
       named.graph.nodes[i].name = std::to_string(i);
-    engine_->open(converter_.store().splice(named, "profiled.onnx"),
-                  {.optimize = false, .profile_to = work_ / "profile"});
+    const auto engine = open_engine(
+        launch(converter_.store().splice(named, "profiled.onnx"), Purpose::profile_nodes));
+    engine->load();
     Workload workload = timed_workload(request_.objective);
     workload.steps.resize(std::min<std::size_t>(workload.steps.size(), 2));
-    engine_->time(workload, 2);
+    engine->time(workload, 2);
     std::map<std::string, double> seconds;
-    for (const Kernel& kernel : take_profile(engine_->end_profile()))
+    for (const Kernel& kernel : engine->take_kernels())
       seconds[kernel.node] = kernel.product ? kernel.seconds : 0;
-    engine_->close();
+
     for (const Layer& layer : converter_.layers()) {
       // A layer in a subgraph has no time of its own, and counts by its size.
       double own = layer.nodes.empty() ? 1e-10 * static_cast<double>(layer.matrix.size()) : 0;
@@ -417,8 +415,8 @@ class OnnxBuilder : public Builder {
   std::set<Precision> allowed_;
   Arena arena_;
   std::optional<Reference> reference_;
-  OrtSettings settings_;
-  std::optional<Ort> engine_;
+
+  std::unique_ptr<Engine> original_engine_;  // never loaded; it only describes the model
   std::optional<Oracle> oracle_;
   bool calibrated_ = false;
   Plan built_;

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "graph/cache_ports.h"
-#include "judge/profile.h"
+#include "pass/outputs.h"
 #include "support/progress.h"
+#include "verdict/decide.h"
 
 namespace driftline {
 namespace {
@@ -12,53 +13,48 @@ namespace {
 constexpr std::size_t kBatchRows = 4;
 constexpr std::size_t kProbeShare = 4;  // probes see a quarter of the search's batches
 
-constexpr double kSameCache = 0.1;
-
-bool gives_cache(const onnx::Graph& graph) { return graph.outputs.size() > 2; }
-
 }  // namespace
 
-Oracle::Oracle(Reference& reference, const onnx::Model& model, SampleSet samples,
-               const std::function<TensorMap(const TensorMap&)>& baseline)
+Oracle::Oracle(Reference& reference, Engine& baseline, SampleSet samples, const Gate& gate)
     : reference_(reference),
-      graph_(model.graph),
-      convention_(convention_of(model)),
+      signature_(baseline.signature()),
+      convention_(baseline.traits().convention),
       samples_(std::move(samples)),
       sets_(samples_.deal()) {
-  const PreparedInputs inputs = prepare(samples_.batches(sets_[0], 2).at(0));
-  const TensorMap results = baseline(inputs.feeds);
-  const std::vector<NamedTensor> options = reference_.forward(gives_cache(graph_), nullptr);
-  for (const onnx::Port& port : graph_.outputs) {
-    const auto result = results.find(port.name);
-    std::optional<std::pair<double, std::size_t>> best;
-    for (std::size_t place = 0; result != results.end() && place < options.size(); ++place) {
-      const Tensor& own = options[place].tensor;
-      if (own.size() != result->second.size()) continue;
-      const std::vector<std::uint8_t> padded = padded_entries(own.shape, inputs.token_masks);
-      const double error = profile_error(own, result->second, {.padded = padded}).error();
-      if (!best || error < best->first) best = {error, place};
-    }
+  baseline.run(prepare(samples_.batches(sets_[0], 2).at(0)), Phase::prefill, false);
+  reference.record(gives_cache());
+  const ReferenceGraph& graph = reference.graph();
+  const Outputs outputs = pair_outputs(reference, signature_.outputs, baseline.results().outputs);
+  reference.forget_outputs();
+  require_gate_applies(gate, outputs.errors);
+  for (const Port& port : signature_.outputs) {
+    const auto pair = std::ranges::find(outputs.pairs, port.name, &OutputPair::name);
+    const bool paired = pair != outputs.pairs.end();
     // A cache may be laid out in the port's own way; what it does to the other outputs still
     // counts.
-    if (onnx::is_named_as_present(port.name) && !(best && best->first < kSameCache)) continue;
-    if (!best) {
+    if (onnx::is_named_as_present(port.name) &&
+        !(paired && outputs.errors[pair - outputs.pairs.begin()].error() < kUnmistakable))
+      continue;
+    if (!paired) {
       throw Error("the model's output `" + port.name + "` matches none of the reference's")
           .help("export the model with the outputs that the reference returns");
     }
-    places_.push_back(best->second);
-    names_.push_back(port.name);
+    const auto own = std::ranges::find(graph.outputs, pair->value, &ReferenceOutput::value);
+    wanted_.emplace_back(own->module, own->name);
+    paired_.emplace_back(port.name, graph.values[pair->value].axes);
   }
 }
 
 Batch Oracle::make_batch(const InputSources& inputs) {
   const PreparedInputs prepared = prepare(inputs);
+  const std::vector<TokenMask>& masks = prepared.token_masks;
+  const std::vector<Tensor> tensors = reference_.step(Lane::free, gives_cache(), wanted_);
   Batch batch{prepared.feeds};
-  for (const auto& [own_name, tensor] : reference_.forward(gives_cache(graph_), &places_)) {
-    const std::string& name = names_[batch.outputs.size()];
-    const bool logits = (own_name.ends_with("logits") || name.ends_with("logits")) &&
-                        tensor.shape.size() >= 2 && tensor.shape.back() > 1;
-    batch.outputs.push_back(
-        {name, tensor, logits, padded_entries(tensor.shape, prepared.token_masks)});
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto& [name, axes] = paired_[i];
+    const Shape& shape = tensors[i].shape;
+    batch.outputs.push_back({name, tensors[i], are_logits(name, wanted_[i].second, shape),
+                             padded_entries(shape, resized(axes, shape, masks), masks)});
   }
   return batch;
 }

@@ -1,10 +1,10 @@
-// The reference's outputs on each set of inputs, paired with an ONNX model's.
+// The reference's outputs on each set of inputs, paired with an engine's.
 #pragma once
 #include <functional>
 #include <span>
 #include <vector>
 
-#include "engines/ort.h"
+#include "engine/engine.h"
 #include "tune/sample_set.h"
 #include "tune/tally.h"
 
@@ -17,10 +17,9 @@ struct Batch {
 
 class Oracle {
  public:
-  // Runs the baseline on one batch, to pair its outputs with the reference's by value. Borrows
-  // `reference`, which is loaded, and `model`.
-  Oracle(Reference& reference, const onnx::Model& model, SampleSet samples,
-         const std::function<TensorMap(const TensorMap&)>& baseline);
+  // Runs the baseline on one batch, to pair its outputs with the reference's by value. Both are
+  // loaded; it borrows the reference. Throws Error if the gate cannot apply to those outputs.
+  Oracle(Reference& reference, Engine& baseline, SampleSet samples, const Gate& gate);
 
   [[nodiscard]] const SampleSet& samples() const { return samples_; }
   [[nodiscard]] const std::vector<SampleSet::Indices>& sets() const { return sets_; }
@@ -38,17 +37,18 @@ class Oracle {
 
  private:
   PreparedInputs prepare(const InputSources& inputs) {
-    return reference_.prepare(inputs, &graph_.inputs, convention_);
+    return reference_.prepare(inputs, signature_.wanted(), convention_);
   }
   Batch make_batch(const InputSources& inputs);
+  [[nodiscard]] bool gives_cache() const { return signature_.outputs.size() > 2; }
 
   Reference& reference_;
-  const onnx::Graph& graph_;
+  Signature signature_;
   Convention convention_;
   SampleSet samples_;
   std::vector<SampleSet::Indices> sets_;
-  std::vector<std::size_t> places_;  // of the paired outputs, among the reference's
-  std::vector<std::string> names_;   // the graph's for them
+  std::vector<OutputName> wanted_;  // the paired outputs, as the reference names them
+  std::vector<std::pair<std::string, Axes>> paired_;  // and as the engine does
   std::vector<Batch> search_;
   bool cut_short_ = false;
 };

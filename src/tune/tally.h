@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "judge/outputs.h"
 #include "tune/attempt.h"
 
 namespace driftline {
@@ -16,27 +17,16 @@ struct Expected {
   std::vector<std::uint8_t> padded;  // for each element; empty if none is
 };
 
-// KL(reference || candidate) of two rows of logits, accurate however small it is.
-double row_divergence(std::span<const float> reference, std::span<const float> candidate);
-
 class Tally {
  public:
-  // `result` has as many elements as the expected tensor.
+  // `result` has as many elements as the expected tensor. Throws Error if that holds a NaN.
   void add(const Expected& expected, const Tensor& result, int threads);
 
   // The spreads come from how the rows of the batches differ.
   [[nodiscard]] Quality quality() const;
 
-  struct Sums {
-    double error = 0;  // squared
-    double norm = 0;   // squared
-    double kl = 0;
-    double misses = 0;
-    double tokens = 0;
-  };
-
  private:
-  std::map<std::string, std::vector<Sums>> samples_;  // by output
+  std::map<std::string, std::vector<OutputError>> samples_;  // by output
 };
 
 }  // namespace driftline

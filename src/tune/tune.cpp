@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "check/setup.h"
+#include "reference/inputs.h"
 #include "support/cleanup.h"
 #include "support/process.h"
 #include "support/text.h"

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "check/contract.h"
 #include "convert/converter.h"
 #include "tune/attempt.h"
+#include "verdict/contract.h"
 
 namespace driftline {
 

@@ -6,11 +6,11 @@
 #include <map>
 
 #include "driftline/drift.h"
-#include "dump/checkpoint.h"
-#include "dump/edge_llm.h"
+#include "formats/checkpoint.h"
 #include "formats/open.h"
 #include "formats/pickle.h"
 #include "formats/readers.h"
+#include "pass/edge_llm.h"
 #include "support/cleanup.h"
 
 namespace driftline {

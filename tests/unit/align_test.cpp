@@ -6,8 +6,8 @@
 #include <random>
 
 #include "align/layout.h"
-#include "engines/arena.h"
-#include "judge/profile.h"
+#include "judge/floor.h"
+#include "worker/arena.h"
 
 namespace driftline {
 namespace {
@@ -36,17 +36,6 @@ TEST_CASE("some layout undoes any transposition, with or without joined axes") {
   }
 }
 
-TEST_CASE("padding is found along the token axis, and not along the keys") {
-  const std::vector<Tensor> masks{make_tensor({2, 3}, {1, 1, 1, 1, 1, 0})};
-  const auto count = [&](const Shape& shape) {
-    return std::ranges::count(padded_entries(shape, masks), 1);
-  };
-  CHECK(padded_entries({2, 3, 1}, masks) == std::vector<std::uint8_t>{0, 0, 0, 0, 0, 1});
-  CHECK(count({6, 5}) == 5);
-  CHECK(count({2, 4, 3, 3}) == 12);
-  CHECK(count({2, 4, 7, 3}) == 0);
-}
-
 TEST_CASE("a profile tells masks, NaNs and one bad column apart") {
   const float nan = std::nanf("");
   CHECK(profile_error(make_tensor({3}, {1, -INFINITY, nan}), make_tensor({3}, {1, -1e4F, nan}),
@@ -63,7 +52,7 @@ TEST_CASE("a profile tells masks, NaNs and one bad column apart") {
   const Profile profile =
       profile_error(make_tensor({64, 100}, ones), make_tensor({64, 100}, spoiled));
   CHECK(profile.error() == doctest::Approx(0.05));
-  CHECK(worst_ratio(profile, 0.01) == doctest::Approx(50));
+  CHECK(Floor{.least = 0.01, .margin = 1}.excess(profile) == doctest::Approx(50));
 }
 
 TEST_CASE("arena tensors never overlap, and their space is reused") {

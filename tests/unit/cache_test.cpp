@@ -59,17 +59,17 @@ TEST_CASE("a cache kept in any order of axes, channels and rows reads back as th
       std::ranges::shuffle(keeping.channels, random);
 
     const std::array states{
-        OwnState{"present.0.key", {2, true}, contiguous(sliced(all, 2, 0, kPrompt))}};
+        ReferenceState{"present.0.key", {2, true}, contiguous(sliced(all, 2, 0, kPrompt))}};
     Tensor past = keeping.keep(all, kPrompt);
     auto holdings =
-        find_holdings(states, {"out"}, {{"out", past}}, {{"out", -1}}, tokens_of(kPrompt, kPrompt));
+        map_cache(states, {"out"}, {{"out", past}}, {{"out", -1}}, tokens_of(kPrompt, kPrompt));
     REQUIRE(holdings.size() == 1);
     for (std::int64_t count = kPrompt + 1; count <= kLongest; ++count) {
       const Tensor present = keeping.keep(all, count);
       const Tensor own = contiguous(sliced(all, 2, count - 1, 1));
       // Off by a little, so that what is read back can only have come from the candidate.
       const Tensor near = converted(own, DType::f16);
-      CHECK(identical(read_holding(holdings[0], present, near, tokens_of(count, 1)).value(), own));
+      CHECK(identical(read_cache(holdings[0], present, near, tokens_of(count, 1)).value(), own));
       const RowChanges changes = changed_rows(holdings[0], past, present, tokens_of(count, 1));
       CHECK((!changes.earlier && changes.stray.empty()));
       CHECK(changed_rows(holdings[0], converted(converted(past, DType::f16), DType::f32), present,

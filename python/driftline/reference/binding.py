@@ -34,6 +34,7 @@ class Convention:
     compacts: bool = False  # it takes only each row's length from the mask
     room: int = 0  # if it writes its cache in place: for this many tokens past the prompt
     steps: int = 0  # that will follow the prompt
+    pads_left: bool = False  # it keeps a cache of its own, which new tokens must follow directly
 
 
 @dataclass
@@ -49,11 +50,10 @@ class Inputs:
     waiting: list[torch.Tensor] = field(default_factory=list)  # columns of the prompt still to come
     notes: list[str] = field(default_factory=list)
 
-    def masks(self) -> list[torch.Tensor]:
+    def masks(self) -> dict[str, torch.Tensor]:
         """Each marks real tokens with ones and padding with zeros."""
-        return [
-            t for n, t in self.arguments.items() if n.endswith("attention_mask") and t.dim() == 2
-        ]
+        given = self.arguments.items()
+        return {n: t for n, t in given if n.endswith("attention_mask") and t.dim() == 2}
 
     def advance(self, model: Model, tokens: torch.Tensor, progress: Progress, whole: bool) -> None:
         """Moves on to a pass that adds `tokens`. With `whole`, the mask covers the past too."""
@@ -73,9 +73,11 @@ class Inputs:
             before = [self.arguments[name]] if again else []
             self.arguments[name] = torch.cat([*before, made[name]], 1) if before else made[name]
 
-    def step_feeds(self, signature: Signature) -> dict[str, torch.Tensor]:
+    def step_feeds(self, signature: Signature | None) -> dict[str, torch.Tensor]:
         """The candidate's inputs for the present pass, but for its cache."""
         assert self.progress is not None
+        if signature is None:
+            return {name: self.arguments[source] for name, source in self.sources.items()}
         feeds = {}
         for slot in slots_of(signature):
             if slot.name in self.sources:
@@ -127,7 +129,8 @@ def prepare(
     unfed = _unfed(model, bound, derived, bool(encodes), counts)
     wanted = {argument: slot for argument, slot in (unfed | bound).items() if argument != encodes}
     if not media.lengths:  # generation pads on the left, where the graph allows it
-        media.left = bool(caches) and not convention.compacts and not inputs.prefix
+        generates = bool(caches) or (convention.pads_left and model.is_causal())
+        media.left = generates and not convention.compacts and not inputs.prefix
     media.longest = feeding.longest_prompt(model, derived, caches, convention.steps)
     inputs.waiting = _hold_back(model, media, tokens, made) if caches else []
     inputs.notes += samples.complete(model, wanted, made, media)

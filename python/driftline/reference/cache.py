@@ -1,7 +1,7 @@
 """Finds the tensors in whatever a model keeps between steps: keys, values and recurrent state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +87,17 @@ def _state(path: tuple[Any, ...], holder: Any, key: Any) -> State:
     elif not state.fixed and (name.endswith((".key", ".value")) or not names):
         state.axis, state.grows = state.tensor.dim() - 2, True
     return state
+
+
+def split(result: Any) -> tuple[Any, Any]:
+    """A model's result without its cache, and the cache, which is None if it holds none."""
+    if isinstance(result, Mapping):
+        name = next((name for name in ARGUMENTS if name in result), None)
+        return {key: item for key, item in result.items() if key != name}, result.get(name)
+    for at, item in enumerate(result if isinstance(result, tuple) else ()):
+        if not isinstance(item, torch.Tensor) and states_of(writable(item)):
+            return result[:at] + result[at + 1 :], item
+    return result, None
 
 
 def writable(cache: Any) -> Any:

@@ -6,6 +6,7 @@ have SGLang's names.
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch import nn
 
 from driftline.errors import Error, require, summarize
+from driftline.reference import loading
+from driftline.reference.loading import Model
 
 
 def _linear(weights: dict[str, torch.Tensor], name: str) -> nn.Linear:
@@ -122,3 +125,13 @@ def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
     for file in [] if weights else sorted(folder.glob("pytorch_model*.bin")):
         weights |= torch.load(file, map_location="cpu", weights_only=True)
     return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+
+
+def load_draft(target: Model, draft: str) -> tuple[Model, list[int]]:
+    """A draft from a function says which states it reads in `target_layers`."""
+    count = target.setting("num_hidden_layers", 0)
+    if not re.search(r"\.py(:\w*)?$", draft):
+        module, layers = load(draft, target.module, count)
+        return Model(module), layers
+    module = loading.from_file(draft).module.cpu().float().eval()
+    return Model(module), list(getattr(module, "target_layers", usual_layers(count)))

@@ -26,7 +26,7 @@ class Recording:
     outputs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     cache: Any = None
     logits: torch.Tensor | None = None
-    note: str = ""  # says so if only a part of the model ran
+    path: str = ""  # of the part, if it is not the whole model
 
 
 @dataclasses.dataclass
@@ -75,16 +75,12 @@ class Call:
 
     def _split(self, result: Any) -> tuple[Any, Any]:
         """The result without its cache, and the cache."""
-        if isinstance(result, Mapping):
-            name = next((name for name in cache.ARGUMENTS if name in result), None)
-            rest = {key: item for key, item in result.items() if key != name}
-            return rest, cache.writable(result[name]) if name else None
         takes_cache = any(name in parameters_of(self.part) for name in cache.ARGUMENTS)
-        if takes_cache and isinstance(result, tuple) and not isinstance(self.past, cache.Arguments):
-            for at, item in enumerate(result):
-                if not isinstance(item, torch.Tensor) and cache.states_of(cache.writable(item)):
-                    return result[:at] + result[at + 1 :], cache.writable(item)
-        return result, None
+        returns_it = takes_cache and not isinstance(self.past, cache.Arguments)
+        rest, present = (
+            cache.split(result) if returns_it or isinstance(result, Mapping) else (result, None)
+        )
+        return rest, cache.writable(present)
 
 
 def logits_in(outputs: Tensors) -> torch.Tensor | None:
@@ -103,7 +99,7 @@ def record(
         arguments,
         lambda tried: _record(model.module, Call(tried, arguments, cached, cache.fork(past))),
     )
-    recording.note = f"the inputs drive {path}; the rest was not run" if path else ""
+    recording.path = path
     return recording
 
 

@@ -183,4 +183,4 @@ class Joints:
             replace(op, outputs=[graph.add(starts[v]) if v in starts else v for v in op.outputs])
             for op in self._ancestors(ends, starts)
         ]
-        return replace(self._recording, graph=graph, outputs=outputs, note="")
+        return replace(self._recording, graph=graph, outputs=outputs)

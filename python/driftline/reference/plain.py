@@ -1,9 +1,7 @@
-"""Runs the reference as its users do, without recording: for contracts, and for timing."""
+"""Runs the reference as its users do, without recording: for timing."""
 
 import time
 import zlib
-from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -26,23 +24,6 @@ def _run(model: Model, inputs: Inputs, cached: bool) -> tuple[torch.nn.Module, e
         return part, *entry.Call(part, arguments, cached, cache.fork(past)).run()
 
     return entry.on_first_part(model, None, inputs.arguments, run)[1]
-
-
-def forward(model: Model, inputs: Inputs, cached: bool) -> list[tuple[str, torch.Tensor]]:
-    """The model's outputs, then those of the models inside it, at which a port may stop."""
-    inner: list[tuple[str, torch.Tensor]] = []
-
-    def keep(_module: torch.nn.Module, _arguments: Any, result: Any) -> None:
-        if isinstance(result, Mapping):
-            inner.extend((str(k), t.clone()) for k, t in result.items() if torch.is_tensor(t))
-
-    with ExitStack() as hooks, torch.inference_mode():
-        for module in model.module.modules():
-            if module is not model.module and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(keep))
-        _, outputs, present = _run(model, inputs, cached)
-    states = [(f"present.{state.name}", state.tensor) for state in cache.states_of(present)]
-    return [*outputs.items(), *entry.last_logits(outputs).items(), *states, *inner]
 
 
 def time_request(model: Model, inputs: Inputs, tokens: int, repeats: int) -> dict[str, Any]:

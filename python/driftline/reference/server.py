@@ -9,6 +9,7 @@ import json
 import mmap
 import os
 import socket
+import sys
 from typing import Any
 
 from driftline.errors import Error, require, summarize
@@ -41,6 +42,12 @@ def serve(connection: socket.socket, module: object = None) -> None:
                         from driftline.reference.genai import Runtime
 
                         session = Runtime(memory, **request)
+                        reply = session.describe()
+                    elif call == "load_engine":
+                        require("torch", "to run the candidate")
+                        from driftline.engines.adapter import Adapter
+
+                        session = Adapter(memory, **request)
                         reply = session.describe()
                     elif call in _WITHOUT_MODEL:
                         reply = _WITHOUT_MODEL[call](**request)
@@ -80,6 +87,7 @@ def _demo(**request: Any) -> Message:
 
 _WITHOUT_MODEL: dict[str, Any] = {
     "locate": _locate,
+    "search_path": lambda: {"folders": [os.path.abspath(folder) for folder in sys.path]},
     "plugin": providers.plugin,
     "specification": _specification,
     "demo": _demo,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from driftline.reference import binding, checkpoint, dumps, loading, plain, preflight, replay
+from driftline.reference import binding, checkpoint, eagle, loading, plain, preflight, replay
 from driftline.reference.exchange import Exchange
 from driftline.reference.generation import Generation, rounded_weights
 from driftline.reference.graph import Graph
@@ -50,13 +50,9 @@ class Session:
         self._generation.part, self._rounded = None, {}
         return {}
 
-    def record_port(self, port: str, inputs: Message, path: str) -> Message:
-        dumps.record_port(self._model, port, self._views(inputs), path)
-        return {}
-
     def load_draft(self, draft: str) -> Message:
         """Makes the draft the reference, and says which of the target's states it reads."""
-        self._model, layers = dumps.load_draft(self._model, draft)
+        self._model, layers = eagle.load_draft(self._model, draft)
         return self.forget_part() | {"layers": layers}
 
     def identify(self) -> Message:
@@ -82,13 +78,18 @@ class Session:
 
     def _offer_inputs(self, feeds: dict[str, torch.Tensor]) -> Message:
         inputs = self._generation.inputs
-        progress = [inputs.progress.mask] if inputs.progress else []
+        progress, masks = [inputs.progress.mask] if inputs.progress else [], inputs.masks()
+        order = {name: place for place, name in enumerate(inputs.arguments)}
+        names = sorted(feeds, key=lambda name: order.get(name, len(order)))
         return {
-            "names": list(feeds),
+            "names": names,
+            "masks": list(masks),
             "states": inputs.states,
             "new": inputs.progress.new if inputs.progress else 0,
             "waiting": len(inputs.waiting),
-            "tensors": self._exchange.offer([*feeds.values(), *progress, *inputs.masks()]),
+            "tensors": self._exchange.offer(
+                [*map(feeds.__getitem__, names), *progress, *masks.values()]
+            ),
             "notes": [],
         }
 
@@ -96,13 +97,14 @@ class Session:
         return {name: self._exchange.view(item) for name, item in located.items()}
 
     def record(self, cache: bool) -> Message:
+        first = self._generation.part is None
         recording = self._generation.record(cache)
         self._graph = recording.graph
         return {
             "values": self._graph.values,
             "operations": [operation.describe() for operation in self._graph.operations],
             "outputs": recording.outputs,
-            "notes": [recording.note] if recording.note else [],
+            "part": recording.path if first else None,
         }
 
     def step(self, lane: str, cache: bool, wants: list[list[str]]) -> Message:
@@ -115,14 +117,6 @@ class Session:
         names = rounded_weights(part, self._graph, value, lookup)
         self._rounded |= dict.fromkeys(names, self._keep(self._exchange.view(tensor)))
         return {}
-
-    def forward(self, cache: bool, wanted: list[int] | None) -> Message:
-        outputs = plain.forward(self._model, self._generation.inputs, cache)
-        outputs = outputs if wanted is None else [outputs[place] for place in wanted]
-        return {
-            "names": [name for name, _ in outputs],
-            "tensors": self._exchange.offer(tensor for _, tensor in outputs),
-        }
 
     def time(self, tokens: int, repeats: int) -> Message:
         return plain.time_request(self._model, self._generation.inputs, tokens, repeats)

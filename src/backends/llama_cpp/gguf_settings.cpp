@@ -1,0 +1,82 @@
+#include "backends/llama_cpp/gguf_settings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace driftline {
+namespace {
+
+struct Setting {
+  std::string_view key;
+  std::array<std::string_view, 2> names;  // in a config
+  std::optional<Cause> cause;
+};
+
+constexpr auto kSettings = std::to_array<Setting>({
+    {"embedding_length", {"hidden_size", "n_embd"}, Cause::unknown},
+    {"block_count", {"num_hidden_layers", "n_layer"}},
+    {"context_length", {"max_position_embeddings", "n_positions"}},
+    {"attention.head_count", {"num_attention_heads", "n_head"}, Cause::head_mapping},
+    {"attention.head_count_kv", {"num_key_value_heads"}, Cause::head_mapping},
+    {"attention.layer_norm_rms_epsilon", {"rms_norm_eps", "layer_norm_epsilon"}, Cause::epsilon},
+    {"attention.layer_norm_epsilon", {"layer_norm_epsilon", "layer_norm_eps"}, Cause::epsilon},
+    {"attention.sliding_window", {"sliding_window"}, Cause::mask},
+    {"rope.freq_base", {"rope_theta"}, Cause::rope},
+    {"rope.scaling.factor", {"factor"}, Cause::rope},
+    {"rope.scaling.original_context_length", {"original_max_position_embeddings"}, Cause::rope},
+    {"attn_logit_softcapping", {"attn_logit_softcapping"}, Cause::softcap},
+    {"final_logit_softcapping", {"final_logit_softcapping"}, Cause::softcap},
+    {"expert_used_count", {"num_experts_per_tok"}, Cause::routing},
+});
+
+}  // namespace
+
+std::vector<WrongSetting> wrong_settings(const gguf::File& file,
+                                         const std::map<std::string, double>& config, bool cut) {
+  std::vector<WrongSetting> wrong;
+  for (const Setting& setting : kSettings) {
+    const auto actual =
+        file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), setting.key));
+    if (actual == file.numbers.end() || (cut && setting.key == "block_count")) continue;
+    // A config may have a value for each kind of layer, or each tower.
+    std::string text;
+    bool agrees = false;
+    for (const auto& [name, expected] : config) {
+      if (std::ranges::count(setting.names, std::string_view(name).substr(name.rfind('.') + 1)) ==
+          0)
+        continue;
+      agrees |= std::abs(expected - actual->second) <= 1e-6 * std::abs(expected);
+      text = fmt::format("the GGUF's {} is {:g}, and the config's {} is {:g}", actual->first,
+                         actual->second, name, expected);
+    }
+    if (!agrees && !text.empty()) wrong.push_back({std::string(setting.key), text, setting.cause});
+  }
+  return wrong;
+}
+
+void report_settings(const std::vector<WrongSetting>& settings, Evidence& evidence) {
+  const bool located = !evidence.faults.empty();
+  for (const auto& [key, text, cause] : settings) {
+    if (evidence.preflight) evidence.preflight->settings.push_back(text);
+    bool tied = false;
+    for (Finding& fault : evidence.faults) {
+      if (fault.cause != cause) continue;
+      fault.explanation += (fault.explanation.empty() ? "" : "; ") + text;
+      tied = true;
+    }
+    if (tied) continue;
+    if (!cause || (located && cause == Cause::head_mapping)) {
+      evidence.warnings.push_back(text);
+    } else {
+      evidence.faults.push_back({.site = {.node = key},
+                                 .cause = *cause,
+                                 .summary = "a setting differs, though no pass showed it",
+                                 .explanation = text});
+    }
+  }
+}
+
+}  // namespace driftline

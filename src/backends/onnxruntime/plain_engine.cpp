@@ -1,0 +1,104 @@
+// open_onnx_plainly of engine.h.
+#include "backends/onnxruntime/engine.h"
+#include "backends/onnxruntime/kernels.h"
+#include "backends/onnxruntime/lowering.h"
+#include "backends/onnxruntime/placement.h"
+#include "graph/cache_ports.h"
+#include "graph/inline.h"
+#include "graph/read.h"
+#include "support/cleanup.h"
+
+namespace driftline {
+namespace {
+
+class PlainEngine final : public Engine {
+ public:
+  explicit PlainEngine(const Launch& launch)
+      : launch_(launch),
+        model_(onnx::read_model(launch.part.file)),
+        session_(launch.arena, ort_settings(launch.request.engine, launch.python)) {
+    onnx::inline_functions(model_);
+    signature_ = {model_.graph.inputs, model_.graph.outputs};
+    traits_ = onnx_traits(model_, model_);
+  }
+
+  void load() override {
+    const Purpose purpose = launch_.purpose;
+    if (purpose == Purpose::time) {
+      results_.seconds = session_.open_for_timing(launch_.part.file);
+    } else if (purpose != Purpose::capture) {
+      session_.open(launch_.part.file,
+                    {.optimize = purpose != Purpose::profile_nodes,
+                     .profile_to = purpose == Purpose::run ? "" : scratch_.path() / "profile"});
+      traits_.name = "ONNX Runtime " + session_.version();
+    }
+  }
+
+  // A capture runs the graph span by span, when it is observed.
+  void run(const PreparedInputs& inputs, Phase /*phase*/, bool /*more*/) override {
+    feeds_ = inputs.feeds;
+    if (launch_.purpose != Purpose::capture)
+      results_.outputs = session_.run(feeds_, names_of(signature_.outputs));
+  }
+
+  Observed observe() override {
+    auto graph = std::make_unique<ObservedGraph>();
+    graph->structure = model_;
+    graph->tensors = feeds_;
+    graph->run_span = session_.span_runner();
+    return graph;
+  }
+
+  StepTimes time(const Workload& workload, int repeats) override {
+    return session_.time(model_, workload, repeats);
+  }
+
+  std::int64_t peak_memory() override { return session_.peak_memory(); }
+
+  std::vector<Kernel> take_kernels() override {
+    std::vector<Kernel> kernels = take_profile(session_.end_profile());
+    for (Kernel& kernel : kernels) kernel.fell_back = kernel.provider != session_.provider();
+    return kernels;
+  }
+
+  Execution survey(const Workload& workload) override {
+    const PlacementSurvey survey(session_, launch_.part.file, model_, workload);
+    if (session_.settings().provider.is_cpu()) return {survey.kernels()};
+    Placement placement = survey.placement(model_);
+    if (launch_.purpose != Purpose::profile) return {survey.kernels(), {placement}};
+    Ort cpu(launch_.arena, session_.settings().on_cpu());
+    const TensorMap& feeds = workload.steps[0];
+    placement.attention =
+        survey.attention(cpu, widen(open_up(model_, cpu, feeds).unexpanded).model, widen(feeds));
+    return {survey.kernels(), {placement}};
+  }
+
+  KernelSupport missing_kernels() override { return find_missing_kernels(session_, model_); }
+
+ private:
+  Launch launch_;
+  onnx::Model model_;
+  TemporaryPath scratch_ = TemporaryPath::scratch_folder();
+  Ort session_;
+  TensorMap feeds_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> open_onnx_plainly(const Launch& launch) {
+  return std::make_unique<PlainEngine>(launch);
+}
+
+Traits onnx_traits(const onnx::Model& prefill, const onnx::Model& step) {
+  const onnx::Flow flow(step);
+  const onnx::MaskUse use = onnx::mask_use(flow);
+  Traits traits{.name = "ONNX Runtime",
+                .trace_label = "onnxruntime, unoptimised",
+                .bytes = prefill.size_on_disk(),
+                .convention = {.counts = use.counts, .compacts = use.compacts},
+                .cache_links = onnx::link_cache(flow, prefill.graph)};
+  for (const auto& [input, output] : traits.cache_links) traits.convention.linked.push_back(input);
+  return traits;
+}
+
+}  // namespace driftline

@@ -1,0 +1,66 @@
+#include "engine/table.h"
+
+#include "backends/dump/engine.h"
+#include "backends/genai/check_pipeline.h"
+#include "backends/llama_cpp/engine.h"
+#include "backends/onnxruntime/engine.h"
+#include "backends/python/engine.h"
+#include "graph/gguf.h"
+#include "graph/read.h"
+
+#include <algorithm>
+#include <array>
+
+namespace driftline {
+namespace {
+
+// The last is the default.
+constexpr auto kBackends = std::to_array<Backend>({
+    {"a PyTorch port",
+     is_python_function,
+     [](const Launch& launch) { return open_python(launch, "pytorch"); },
+     {.runs = true, .memory = true, .recording = true, .draft = true}},
+    {"a dump", is_dump, open_dump, {.memory = true, .recording = true, .draft = true}},
+    {"a GGUF file", gguf::looks_like_file, open_llama_cpp, {.runs = true, .plainly = true}},
+    {"a pipeline's folder",
+     is_pipeline_folder,
+     nullptr,
+     {.runs = true, .provider = true, .memory = true, .draft = true},
+     check_pipeline},
+    {"an ONNX model",
+     onnx::looks_like_model,
+     open_onnx,
+     {.runs = true, .plainly = true, .provider = true, .memory = true}},
+});
+
+}  // namespace
+
+const Backend* recognise(const std::filesystem::path& candidate) {
+  const auto* found = std::ranges::find_if(
+      kBackends, [&](const Backend& backend) { return backend.recognises(candidate); });
+  return found != kBackends.end() ? found : nullptr;
+}
+
+const Backend& backend_for(const std::filesystem::path& candidate) {
+  const Backend* found = recognise(candidate);
+  return found != nullptr ? *found : kBackends.back();
+}
+
+std::unique_ptr<Engine> open_engine(const Launch& launch) {
+  const Backend& backend = backend_for(launch.part.file);
+  if (!backend.can.provider && !is_cpu(launch.request.engine.provider))
+    throw Error("--provider cannot be used on " + std::string(backend.kind))
+        .at(launch.part.file)
+        .help("leave it out");
+  return backend.open(launch);
+}
+
+void require_provider(const Launch& launch) {
+  Ort(launch.arena, ort_settings(launch.request.engine, launch.python)).require_provider();
+}
+
+std::optional<int> serve_engine(std::string_view argument) {
+  return argument == kOrtWorkerArgument ? std::optional(serve_onnxruntime()) : std::nullopt;
+}
+
+}  // namespace driftline

@@ -1,0 +1,97 @@
+// Judges a generation pass by pass, for an engine that shows its graph and hands over its cache.
+//
+// Judging a pass an operation at a time costs many passes, so only the first is always judged so.
+// It also measures how far apart rounding leaves each output. Every later pass starts from the
+// candidate's own cache on both sides, and if all its outputs and new cache rows stay near that
+// measure, its ends agree. If one does not, that pass is judged in full, and only that decides:
+// the measure can cost time, but it never raises an alarm.
+#pragma once
+
+#include "align/cache.h"
+#include "engine/engine.h"
+#include "pass/graph_pass.h"
+
+namespace driftline {
+
+// What both sides are at. The reference and the engine have been given `inputs`.
+struct Session {
+  Reference& reference;
+  Engine& engine;
+  Evidence& evidence;
+  const CheckRequest& request;
+  bool with_cache = false;  // what the reference is recorded with
+  PreparedInputs inputs;
+  Phase phase = Phase::prefill;
+  bool cached = false;  // whether the engine goes on from its cache
+};
+
+class StepJudge {
+ public:
+  // Borrows the session, and adds to its evidence.
+  explicit StepJudge(Session& session) : at_(session) {}
+
+  // The reference has recorded the pass. Throws Error if the gate cannot apply to its outputs.
+  void judge_first(const Gate& gate, bool more);
+  // Of other inputs. With `outputs_only`, differences in the cache do not count.
+  void judge_prefill(bool outputs_only);
+  // One more run of a graph that has no cache.
+  void judge_in_full_again();
+
+  // Runs the reference's side of a step, which judge_step() then holds the engine's against.
+  void run_reference();
+  void judge_step();
+  // Adds the pass's outputs to the end-to-end figures.
+  void add_outputs();
+  // The rows that the engine last wrote to its cache, by the reference's names.
+  [[nodiscard]] TensorMap new_rows();
+  // The tokens that the engine's cache has room for.
+  [[nodiscard]] std::int64_t room() const;
+
+  // A cache that differs from the reference's may be a form of its own, such as keys that are
+  // rotated when they are read. Then each side's own cache gives the same outputs at every step.
+  [[nodiscard]] bool may_have_own_form() const;
+  [[nodiscard]] bool outputs_agree();
+  void accept_own_form();
+
+  // Lets faults that were found before be found again.
+  void forget_blame() { memory_.blamed.clear(); }
+
+ private:
+  // An output that is no cache, or a tensor of the reference's cache.
+  struct Watched {
+    std::string name;  // the candidate's; or for a cache, the reference's
+    OutputName in_reference;
+    Axes axes;
+    std::string module;  // that makes it
+    std::optional<StateKind> state;
+  };
+  using Errors = std::map<std::string, double>;  // of each one's worst row
+
+  void map_states(const std::function<Tensor(const Watched&)>& value_of);
+  Outputs pair_up();
+  PassResult judge_in_full(bool more, const Gate& gate = {});
+  void add_later(Evidence found);
+  [[nodiscard]] Tokens tokens() const;
+  [[nodiscard]] std::vector<CacheMapping*> written();
+  [[nodiscard]] std::optional<Tensor> read(CacheMapping& mapping, const TensorMap& results,
+                                           const Tensor& expected) const;
+  [[nodiscard]] std::vector<std::uint8_t> padded(const Watched& watched, const Shape& shape) const;
+  [[nodiscard]] Errors measure(const TensorMap& exact, bool outputs_only);
+  [[nodiscard]] bool within_trigger(const Errors& errors);
+  bool ends_agree(bool outputs_only);
+  void calibrate();
+  std::optional<Finding> check_rows(bool& changed);
+
+  Session& at_;
+  bool first_input_ = true;
+  bool only_in_cache_ = false;  // as PassResult's, of the first pass
+  bool own_form_ = false;
+  std::vector<Watched> outputs_;
+  std::map<std::string, Watched> states_;
+  std::vector<CacheMapping> mappings_;
+  std::map<OutputName, Tensor> expected_;  // the reference's results
+  Errors rounding_;                        // the largest in a pass that proved sound
+  PassMemory memory_;
+};
+
+}  // namespace driftline

@@ -1,0 +1,287 @@
+#include "pass/graph_pass.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "graph/lower.h"
+#include "graph/operators.h"
+#include "pass/graph_walk.h"
+#include "support/lists.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+constexpr std::size_t kCostsKept = 20;
+
+// Finds the reference's operation for a tensor of the candidate.
+class Locator {
+ public:
+  Locator(const ReferenceGraph& graph, const onnx::Model& candidate, const GraphWalk& walk)
+      : graph_(graph), walk_(walk), flow_(candidate) {}
+
+  // The maker of the first aligned tensor at or after it; for a table, the maker of its own.
+  [[nodiscard]] int operation(const std::string& tensor) const {
+    const auto& aligned = walk_.matched;
+    std::string source = tensor;
+    while (!aligned.contains(source) && flow_.producer(source) != nullptr &&
+           onnx::is_data_movement(*flow_.producer(source))) {
+      source = flow_.producer(source)->input(0);
+    }
+    std::deque<std::string> waiting{aligned.contains(source) ? source : tensor};
+    for (std::set<int> seen; !waiting.empty(); waiting.pop_front()) {
+      const auto found = aligned.find(waiting.front());
+      if (found != aligned.end() && graph_.values[found->second.value].producer >= 0)
+        return graph_.values[found->second.value].producer;
+      for (const int index : flow_.value(waiting.front()).consumers) {
+        if (seen.insert(index).second) waiting.push_back(flow_.node(index).outputs[0]);
+      }
+    }
+    return graph_.live.empty() ? -1 : graph_.live.back();
+  }
+
+  [[nodiscard]] std::string module(const std::string& tensor) const {
+    const int index = operation(tensor);
+    return index < 0 ? "" : graph_.operations[index].module;
+  }
+
+  [[nodiscard]] Diagnosis place(const KernelFault& found) const {
+    Diagnosis finding{found.fault, operation(found.tensor)};
+    const onnx::Node* maker = flow_.producer(found.tensor);
+    if (maker != nullptr && onnx::is_one_of(*maker, {"Sin", "Cos"})) {
+      const auto angles = std::ranges::find_if(graph_.live, [&](int index) {
+        return graph_.operations[index].is({"sin", "cos", "polar"});
+      });
+      if (angles != graph_.live.end()) finding.operation = *angles;
+    }
+    const Operation operation =
+        finding.operation < 0 ? Operation() : graph_.operations[finding.operation];
+    finding.fault.site.modules = {operation.module};
+    finding.fault.site.operation = operation.name;
+    finding.fault.site.source = operation.source;
+    return finding;
+  }
+
+  [[nodiscard]] std::string node(const std::string& tensor) const {
+    return flow_.producer(tensor)->label();
+  }
+
+ private:
+  const ReferenceGraph& graph_;
+  const GraphWalk& walk_;
+  onnx::Flow flow_;
+};
+
+std::vector<PrecisionCost> costs_of(const ReferenceGraph& graph, const WeightMap& weights,
+                                    const KernelAudit& audit, const Locator& locator) {
+  std::vector<PrecisionCost> costs;
+  for (const WeightPair& pair : weights.pairs()) {
+    const Value& value = graph.values[pair.value];
+    if (pair.relation.kind != WeightRelation::Kind::rounded || value.shape.size() < 2 ||
+        pair.relation.error < 1e-6)
+      continue;
+    const auto reader = std::ranges::find_if(value.consumers, [&](int index) {
+      return graph.operations[index].is_matmul() != pair.stored->lookup;
+    });
+    costs.push_back(
+        {graph.operations[reader != value.consumers.end() ? *reader : value.consumers[0]].module,
+         pair.stored->precision() + " weights", pair.relation.error});
+  }
+  for (const auto& [tensor, source, error] : audit.costs)
+    costs.push_back({locator.module(tensor), source, error});
+  std::ranges::stable_sort(costs, std::greater<>(), &PrecisionCost::error);
+  costs.resize(std::min(costs.size(), kCostsKept));
+  return costs;
+}
+
+// The findings of the replay and the probe. After a fault, activations leave the range that they
+// were calibrated for; that is no new one.
+std::vector<Diagnosis> all_findings(const GraphWalk& walk, const KernelAudit& audit,
+                                    const Locator& locator, Evidence& evidence) {
+  std::vector<Diagnosis> findings = walk.findings;
+  for (const KernelFault& found : audit.faults) findings.push_back(locator.place(found));
+  const int first = findings.empty()
+                        ? std::numeric_limits<int>::max()
+                        : std::ranges::min(findings, {}, &Diagnosis::operation).operation;
+  std::int64_t later = 0;
+  std::optional<Finding> earlier;
+  for (const KernelFault& found : audit.ranges) {
+    const Diagnosis finding = locator.place(found);
+    const bool repeats = earlier && without_digits(earlier->site.modules[0]) ==
+                                        without_digits(finding.fault.site.modules[0]);
+    if (found.of_activation && (finding.operation >= first || (earlier && !repeats))) {
+      ++later;
+      continue;
+    }
+    findings.push_back(finding);
+    if (!earlier) earlier = finding.fault;
+  }
+  if (later > 0)
+    evidence.notes.push_back(
+        counted(later, "later quantizer") +
+        " also had a poor range, perhaps only because of the fault; check again once it is fixed");
+  return findings;
+}
+
+// The weights, buffers and tensors made from weights alone that live operations read.
+std::vector<ValueId> live_weights(const ReferenceGraph& graph) {
+  std::vector<ValueId> found;
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    const Value& value = graph.values[id];
+    const bool stored = value.producer < 0 && value.kind != Value::Kind::input;
+    const bool derived = value.producer >= 0 && value.from_weights &&
+                         !graph.producer(id)->is_data_movement() &&
+                         std::ranges::any_of(value.consumers, [&](int index) {
+                           return graph.is_activation(graph.operations[index].outputs[0]);
+                         });
+    if (!value.consumers.empty() && (stored || derived)) found.push_back(id);
+  }
+  return found;
+}
+
+// The weights that differ, are missing or have no counterpart, and the candidate's usual type.
+Preflight compare_weights(const ReferenceGraph& graph, const WeightMap& weights) {
+  Preflight preflight;
+  for (const ValueId value : weights.unexplained()) {
+    const bool paired = std::ranges::count(weights.pairs(), value, &WeightPair::value) > 0;
+    (paired ? preflight.differing : preflight.missing).push_back(graph.values[value].name);
+  }
+  std::map<std::string, std::int64_t> by_type;
+  for (const onnx::StoredWeight& stored : weights.stored()) {
+    by_type[stored.precision()] += element_count(stored.shape);
+    const bool matrix =
+        std::ranges::count_if(stored.shape, [](std::int64_t size) { return size > 1; }) > 1;
+    if (matrix && std::ranges::count(weights.pairs(), &stored, &WeightPair::stored) == 0)
+      preflight.unpaired.push_back(stored.name);
+  }
+  if (!by_type.empty())
+    preflight.candidate_dtype =
+        std::ranges::max_element(by_type, {}, [](const auto& item) { return item.second; })->first;
+  return preflight;
+}
+
+// A narrow scalar that is the rounding of one of the reference's gets its exact value back. Any
+// other rounding that the reference cannot be given goes into the floor.
+void account_for_weights(ObservedGraph& observed, const WeightMap& weights,
+                         const KnownConstants& constants) {
+  for (const onnx::StoredWeight& stored : observed.weights) {
+    const bool narrow = observed.narrow.contains(stored.name);
+    const std::string name = narrow ? onnx::stored_name(stored.name) : stored.name;
+    if (narrow && element_count(stored.shape) == 1) {
+      const auto original = constants.original(stored.at(0), stored.floats.dtype);
+      if (original)
+        observed.structure.graph.constants[name] =
+            onnx::Constant::from(make_tensor(stored.shape, {static_cast<float>(*original)}));
+      if (original || std::abs(stored.at(0)) < kLargestEpsilon) continue;
+    }
+    if (const double uncertainty = weights.uncertainty(stored, observed.narrow_step);
+        uncertainty > 0)
+      observed.uncertainties.try_emplace(name, uncertainty);
+  }
+}
+
+// A candidate's tensor has the padding of the value that it was matched with.
+std::vector<std::uint8_t> padding_of(const GraphPass& pass, const GraphWalk& walk,
+                                     const std::string& name, const Shape& shape) {
+  const ReferenceGraph& graph = pass.reference.graph();
+  const auto output = std::ranges::find(pass.outputs.pairs, name, &OutputPair::name);
+  if (output != pass.outputs.pairs.end()) {
+    Axes axes = graph.values[output->value].axes;
+    axes.tokens.axis = output->token_axis;
+    if (output->read) return padded_entries(shape, resized(axes, shape, graph.masks), graph.masks);
+    if (element_count(shape) == element_count(graph.values[output->value].shape))
+      return graph.padded(output->value);
+  }
+  const auto matched = walk.matched.find(name);
+  if (matched == walk.matched.end()) return {};
+  const std::vector<std::uint8_t> marks = graph.padded(matched->second.value);
+  std::vector<std::uint8_t> padded(marks.empty() ? 0 : element_count(shape));
+  for (std::int64_t i = 0; i < std::ssize(marks); ++i) {
+    const std::int64_t position = matched->second.layout.position(i);
+    if (position < std::ssize(padded)) padded[position] = marks[i];
+  }
+  return padded;
+}
+
+void warn_of_precision(const WeightMap& weights, const GraphWalk& walk, const KernelAudit& audit,
+                       const Locator& locator, Evidence& evidence) {
+  const auto coarse =
+      std::ranges::count_if(weights.stored(), [&](const onnx::StoredWeight& weight) {
+        return weight.quantization && weight.shape.size() > 1 &&
+               std::ranges::none_of(weights.pairs(), [&](const WeightPair& pair) {
+                 return pair.stored == &weight &&
+                        pair.relation.kind != WeightRelation::Kind::different;
+               });
+      });
+  if (coarse > 0 && walk.findings.empty()) {
+    evidence.warnings.push_back(
+        counted(coarse, "quantized weight") +
+        " matched none of the reference's; a fault there must pass their rounding to show");
+  }
+  if (!audit.too_large.empty() && !contains(evidence.faults, Cause::overflow, &Finding::cause)) {
+    const auto& [tensor, largest] = audit.too_large[0];
+    evidence.warnings.push_back(fmt::format(
+        "{} (node {}) reaches {:.3g}; a device that really computes in fp16 will overflow there",
+        locator.module(tensor), locator.node(tensor), largest));
+  }
+}
+
+PassResult gather(const GraphPass& pass, const WeightMap& weights, const GraphWalk& walk,
+                  KernelAudit audit) {
+  const ReferenceGraph& graph = pass.reference.graph();
+  const Locator locator(graph, audit.graph != nullptr ? *audit.graph : pass.observed.structure,
+                        walk);
+  PassResult result{{.doubts = pass.observed.doubts, .preflight = compare_weights(graph, weights)}};
+  Evidence& evidence = result.evidence;
+  evidence.add(walk.evidence);
+  std::vector<Diagnosis> findings = all_findings(walk, audit, locator, evidence);
+  result.only_in_cache =
+      !findings.empty() && walk.only_in_cache && findings.size() == walk.findings.size();
+
+  std::vector<Finding>& blamed = pass.memory.blamed;
+  std::erase_if(findings,
+                [&](const Diagnosis& found) { return has_same_fault(blamed, found.fault); });
+  for (const Diagnosis& found : findings) blamed.push_back(found.fault);
+  evidence.blamed = std::ssize(findings);
+  evidence.faults = group_findings(findings, graph);
+  evidence.costs = costs_of(graph, weights, audit, locator);
+  warn_of_precision(weights, walk, audit, locator, evidence);
+  if (!evidence.faults.empty()) pass.observed.reproduce(walk.reproduction, evidence);
+  evidence.add(std::move(audit.rest));
+  for (Finding& fault : evidence.faults) fault.site.step = graph.step;
+  return result;
+}
+
+}  // namespace
+
+PassResult judge_graph(const GraphPass& pass) {
+  ObservedGraph& observed = pass.observed;
+  if (contains(observed.doubts, true, &Finding::stops)) return {{.doubts = observed.doubts}};
+  const ReferenceGraph& graph = pass.reference.graph();
+  WeightMap weights(pass.reference, observed.structure, observed.weights, live_weights(graph),
+                    &pass.memory.pairings[observed.id]);
+
+  // A rewrite can change every weight, but then its outputs and structure still agree.
+  const auto another = weights.matrix_count() > 1 ? doubt_checkpoint(graph, weights) : std::nullopt;
+  const auto give_up = [&] {
+    return PassResult{{.doubts = {*another}, .preflight = compare_weights(graph, weights)}};
+  };
+  const auto is_far = [](const OutputError& output) { return !(output.error() < kHalfWrong); };
+  if (another && std::ranges::any_of(pass.outputs.errors, is_far)) return give_up();
+
+  const KnownConstants constants(pass.reference);
+  account_for_weights(observed, weights, constants);
+  pass.reference.arena().trim();
+  GraphWalk walk = walk_graph(pass, weights, constants);
+  if (another && !walk.findings.empty()) return give_up();
+  if (pass.adopt && pass.memory.adopted.insert(observed.id).second) weights.lend_substitutes();
+
+  const auto padded = [&](const std::string& name, const Shape& shape) {
+    return padding_of(pass, walk, name, shape);
+  };
+  return gather(pass, weights, walk, observed.audit(std::move(walk.outputs), padded));
+}
+
+}  // namespace driftline

@@ -1,0 +1,201 @@
+#include "pass/graph_walk.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "diagnose/kernel.h"
+#include "diagnose/stand_in.h"
+#include "support/text.h"
+
+namespace driftline {
+namespace {
+
+// The replay reads only some rows of a table, and a zero input hides a row of a matmul. Weights
+// that differ there are faults too. A rewrite changes a weight all over, and its result with it.
+void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights,
+                           const WalkSummary& summary, const std::set<int>& blamed,
+                           GraphWalk& result) {
+  const auto is_another = [&](const WeightPair& pair) {
+    return std::ranges::any_of(weights.pairs(), [&](const WeightPair& other) {
+      return other.stored == pair.stored && other.relation.faithful();
+    });
+  };
+  std::set<ValueId> paired;
+  for (const WeightPair& pair : weights.pairs()) {
+    const Value& value = graph.values[pair.value];
+    if (pair.relation.faithful()) paired.insert(pair.value);
+    if (pair.relation.faithful() || value.kind != Value::Kind::weight || is_another(pair)) continue;
+    const auto reader = std::ranges::find_if(value.consumers, [&](int index) {
+      return graph.operations[index].is_matmul() != pair.stored->lookup;
+    });
+    if (reader == value.consumers.end() || blamed.contains(*reader)) continue;
+    const Operation& operation = graph.operations[*reader];
+    const bool few = std::ssize(pair.relation.bad_rows) * 4 <= value.shape[0];
+    const bool confirmed = summary.confirmed.contains(*reader);
+    const bool quantizer = pair.relation.misquantized();
+    if (!quantizer && !(operation.is_matmul() ? few && confirmed : few || confirmed)) continue;
+    Finding fault = weight_fault(pair.relation, *pair.stored, value.name);
+    fault.site.modules = {operation.module};
+    fault.site.node = pair.stored->readers[0];
+    fault.site.nodes = {fault.site.node};
+    fault.site.operation = operation.name;
+    fault.site.source = operation.source;
+    fault.proven = quantizer;
+    fault.error = pair.relation.error;
+    fault.floor = pair.relation.needed;
+    fault.arithmetic = pair.stored->precision();
+    if (quantizer)
+      fault.proof = "with the candidate's weight in the reference, the replay agrees again";
+    fault.evidence = "in the stored weight, where these inputs do not show it";
+    result.findings.push_back({fault, *reader});
+    result.only_in_cache = false;
+    paired.insert(pair.value);
+  }
+  for (const ValueId value : weights.unexplained()) {
+    const auto& readers = graph.values[value].consumers;
+    const bool table = std::ranges::any_of(readers, [&](int index) {
+      return graph.operations[index].is({"embedding"}) && !blamed.contains(index);
+    });
+    if (table && !paired.contains(value))
+      result.evidence.coverage.unexercised.push_back("the rows of " + graph.values[value].name +
+                                                     " that these inputs do not read");
+  }
+}
+
+// Whether a cache only stores the result of an operation that has been blamed, such as a key that a
+// fused attention rotated wrongly.
+bool follows_blamed(const ReferenceGraph& graph, const Divergence& divergence,
+                    const std::set<int>& blamed) {
+  const auto is_blamed = [&](ValueId value) {
+    return blamed.contains(graph.values[value].producer);
+  };
+  return is_blamed(divergence.end.value) ||
+         std::ranges::any_of(divergence.operations, [&](int index) {
+           return std::ranges::any_of(graph.operations[index].inputs, is_blamed);
+         });
+}
+
+void survey_fault(ChartRecorder* recorder, const Divergence& divergence, const Finding& fault,
+                  const Judge& judge) {
+  if (recorder == nullptr) return;
+  recorder->note(
+      {divergence.end.value, divergence.end.name, divergence.expected, divergence.end.tensor,
+       Standing::fault, divergence.agreement.floor, divergence.agreement.excess,
+       judge.padded(divergence.end.value, divergence.expected.shape), fault.site.modules[0]});
+}
+
+// Notes the experts of each router that no token chose, while its choices are held.
+class ExpertWatch {
+ public:
+  explicit ExpertWatch(const ReferenceGraph& graph) : graph_(graph) {
+    std::ranges::copy_if(graph.live, std::back_inserter(waiting_),
+                         [&](int index) { return graph.operations[index].is({"topk"}); });
+  }
+
+  void look(Replay& replay, std::vector<std::string>& unexercised) {
+    std::erase_if(waiting_, [&](int index) {
+      const Operation& choice = graph_.operations[index];
+      if (!replay.is_held(choice.outputs[1])) return false;
+      const Floats chosen(replay.evaluate(choice.outputs[1]));
+      const std::int64_t unused = graph_.values[choice.inputs[0]].shape.back() -
+                                  std::ssize(std::set<float>(chosen.begin(), chosen.end()));
+      if (unused > 0)
+        unexercised.push_back(fmt::format("{} of {}", counted(unused, "choice"), choice.module));
+      return true;
+    });
+  }
+
+ private:
+  const ReferenceGraph& graph_;
+  std::vector<int> waiting_;
+};
+
+}  // namespace
+
+GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConstants& constants) {
+  Reference& reference = pass.reference;
+  const ReferenceGraph& graph = reference.graph();
+  const ObservedGraph& observed = pass.observed;
+  const onnx::Flow flow(observed.structure);
+  Stepper stepper(observed.run_span, flow, observed.tensors);
+  Window window(stepper, observed.uncertainties);
+  Replay replay(reference, [&](ValueId value, const Operation& reader) {
+    return weights.substitute(value, reader);
+  });
+  Judge judge(replay);
+  Matcher matcher(graph, judge, window);
+  const Patterns patterns = find_patterns(graph);
+  Alignment alignment{graph, patterns, replay, judge, window, matcher};
+  Diagnoser diagnoser(alignment, weights, constants, reference.config());
+  ExpertWatch experts(graph);
+  const auto recorder = pass.charts ? std::make_unique<ChartRecorder>(reference, replay) : nullptr;
+
+  GraphWalk result;
+  std::set<std::pair<int, std::string>> seen;
+  std::set<int> blamed;
+  std::map<std::pair<std::string, Cause>, Cause> second_opinions;  // by source line and operation
+  const auto on_divergence = [&](const Divergence& divergence) {
+    const auto key = divergence.local ? std::pair(divergence.end.value, divergence.end.name)
+                                      : std::pair(divergence.operations[0], std::string());
+    if (!seen.insert(key).second ||
+        (divergence.only_in_cache && follows_blamed(graph, divergence, blamed)))
+      return;
+    Diagnosis finding = diagnoser.diagnose(divergence);
+    if (finding.acquitted) return;
+    if (divergence.faint && !finding.fault.proven && divergence.agreement.excess < kFaintExcess)
+      return;
+    result.only_in_cache &= divergence.only_in_cache;
+    blamed.insert(divergence.operations.begin(), divergence.operations.end());
+    if (!divergence.local) {
+      result.evidence.doubts.push_back({.site = finding.fault.site,
+                                        .cause = Cause::unaligned,
+                                        .summary = "the two sides could not be matched up after " +
+                                                   place_name(finding.fault.site)});
+      // No floor is known across such a gap, so only a gross error is surely a fault.
+      if (divergence.agreement.error <=
+          std::max(kMostFloatError, kCoarseMargin * window.largest_uncertainty()))
+        return;
+    }
+    if (const Tensor* actual = stepper.find(divergence.end.name);
+        observed.run_span && divergence.local && !divergence.nodes.empty() &&
+        actual->size() >= divergence.expected.size() && !divergence.only_in_cache) {
+      const auto is_start = [&](const std::string& name) {
+        return std::ranges::count(divergence.nodes, flow.value(name).producer) == 0;
+      };
+      const Reproduction cut = cut_out(stepper, divergence.end.name, is_start,
+                                       divergence.end.layout.scatter(divergence.expected, *actual));
+      Finding& fault = finding.fault;
+      const auto [earlier, first] =
+          second_opinions.try_emplace({fault.site.source + fault.site.operation, fault.cause});
+      if (first || earlier->second == Cause::kernel)
+        test_against_specification(reference, cut, *actual, pass.engine, fault);
+      if (first) earlier->second = fault.cause;
+      const auto precedes = [&](const Diagnosis& other) {
+        return finding.operation < other.operation;
+      };
+      if (std::ranges::all_of(result.findings, precedes)) result.reproduction = cut;
+    }
+    survey_fault(recorder.get(), divergence, finding.fault, judge);
+    result.findings.push_back(std::move(finding));
+  };
+  const WalkSummary summary = walk(
+      alignment, pass.outputs.pairs, on_divergence,
+      [&] {
+        experts.look(replay, result.evidence.coverage.unexercised);
+        weights.forget_substitutes();
+      },
+      recorder.get());
+  if (recorder) result.evidence.charts = recorder->finish(graph.step);
+  add_unreached_weights(graph, weights, summary, blamed, result);
+  result.evidence.coverage.compared = summary.operations;
+  if (summary.vacuous >= 0)
+    result.evidence.doubt(Cause::no_values, describe_vacuous(graph, summary.vacuous));
+  result.matched = summary.matched;
+  for (const onnx::Port& output : observed.structure.graph.outputs) {
+    if (const Tensor* tensor = stepper.find(output.name)) result.outputs[output.name] = *tensor;
+  }
+  return result;
+}
+
+}  // namespace driftline

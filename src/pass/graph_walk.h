@@ -1,0 +1,20 @@
+// Replays the reference against a graph's structure, and names what is wrong with it.
+#pragma once
+
+#include "diagnose/diagnose.h"
+#include "pass/graph_pass.h"
+
+namespace driftline {
+
+struct GraphWalk {
+  std::vector<Diagnosis> findings;
+  std::optional<Reproduction> reproduction;       // of the first finding
+  bool only_in_cache = true;                      // true of every finding
+  Evidence evidence;                              // its doubts, coverage and charts
+  TensorMap outputs;                              // of the structure
+  std::unordered_map<std::string, Pair> matched;  // by the candidate's names
+};
+
+GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConstants& constants);
+
+}  // namespace driftline

@@ -1,0 +1,348 @@
+#include "pass/recording_pass.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "align/placer.h"
+#include "compare/fingerprint.h"
+#include "compare/order.h"
+#include "pass/assessment.h"
+#include "pass/checkpoint_weights.h"
+#include "pass/draft.h"
+#include "pass/edge_llm.h"
+#include "pass/outputs.h"
+#include "support/lists.h"
+#include "support/text.h"
+#include "verdict/decide.h"
+
+namespace driftline {
+namespace {
+
+constexpr std::size_t kMostRuns = 32;
+
+// The coarsest 16-bit type that many of the stream's tensors are in, or were widened from.
+Arithmetic infer_arithmetic(const Trace& trace, const std::string& stream) {
+  constexpr int kMostLooked = 2000;
+  std::map<DType, int> counts;
+  int total = 0;
+  for (const Record& record : trace.records) {
+    if (record.stream != stream || is_input(record) || !is_float(record.tensor.dtype) ||
+        total == kMostLooked)
+      continue;
+    ++counts[apparent_dtype(record.tensor)];
+    ++total;
+  }
+  if (4 * counts[DType::bf16] > total) return arithmetic_named("bf16");
+  return arithmetic_named(4 * counts[DType::f16] > total || counts[DType::f8e4m3] > 0 ? "fp16"
+                                                                                      : "fp32");
+}
+
+class RecordingJudge {
+ public:
+  RecordingJudge(Reference& reference, const Recording& recording, const CheckRequest& request,
+                 const InputSources& sources)
+      : reference_(reference),
+        recording_(recording),
+        trace_(recording.trace),
+        request_(request),
+        options_(request.dump),
+        sources_(sources),
+        order_(in_execution_order(trace_)),
+        causal_(reference.is_causal() || recording.cached) {
+    if (!options_.graph.empty()) map_ = read_graph_map(options_.graph);
+    if (!options_.weights.empty()) weights_.emplace(options_.weights, reference.arena(), reference);
+  }
+
+  Evidence run() {
+    const std::vector<std::string> streams = streams_of(trace_);
+    speculative_ = contains(streams, "draft");
+    if (!options_.draft.empty() && !speculative_) {
+      throw Error("--draft was given, and the dump has no `draft` stream")
+          .at(request_.candidate)
+          .help("name the folder that holds both target/ and draft/");
+    }
+    for (const std::string& stream : streams) {
+      if (evidence_.stopped() == nullptr) check_stream(stream);
+    }
+    append(evidence_.coverage.unmatched, trace_.skipped);
+    if (evidence_.stopped() != nullptr) evidence_.faults.clear();
+    return evidence_;
+  }
+
+ private:
+  [[nodiscard]] Replay::Substitute substitute() {
+    if (!weights_ || drafting_) return {};
+    return [this](ValueId value, const Operation&) { return weights_->substitute(value); };
+  }
+
+  // Records the reference on the run's inputs.
+  void record(const Run& run) {
+    const bool states = std::ranges::any_of(run.sources, [](const Source& source) {
+      return source.cache || source.record->name.starts_with("present") ||
+             source.record->name.ends_with("_state");
+    });
+    const bool given = !run.inputs.empty();
+    reference_.prepare(given ? InputSources{{}, run.inputs} : sources_, nullptr);
+    reference_.record(states);
+    ReferenceGraph& graph = reference_.graph();
+    std::vector<ValueId> compared;
+    for (const ReferenceOutput& output : graph.outputs) compared.push_back(output.value);
+    graph.analyse(compared);
+  }
+
+  std::size_t choose_by_value(const std::vector<Run>& trials) {
+    std::vector<double> misfits;
+    for (const Run& trial : trials) {
+      record(trial);
+      misfits.push_back(misfit(reference_, substitute(), observe(trial, reference_.graph(), map_)));
+    }
+    return std::ranges::min_element(misfits) - misfits.begin();
+  }
+
+  GivenTokens users_tokens(const std::vector<ForwardPass>& passes) {
+    GivenTokens given =
+        given_tokens(passes.empty() ? std::vector<NamedTensor>() : passes[0].inputs);
+    if (given.prompts.empty()) given = given_tokens(sources_.tensors);
+    if (given.prompts.empty() && !sources_.request.prompts.empty()) {
+      std::vector<NamedTensor> made;
+      for (const auto& [name, tensor] : reference_.prepare(sources_, nullptr).feeds)
+        made.push_back({name, tensor});
+      given = given_tokens(made);
+    }
+    return given;
+  }
+
+  // A pass with no inputs of its own ran on the user's, if it is the first.
+  Sequences whole_passes(std::vector<ForwardPass>& passes) {
+    const InputRequest& asked = sources_.request;
+    const bool offered = !sources_.tensors.empty() || !asked.prompts.empty() ||
+                         !asked.images.empty() || !asked.sounds.empty() ||
+                         is_python_function(request_.reference.name);
+    Sequences found;
+    std::int64_t skipped = 0;
+    for (ForwardPass& pass : passes) {
+      const Tensor* mask = pass.input({"attention_mask"});
+      const bool decodes =
+          pass.ids() != nullptr && pass.step > 0 && causal_ &&
+          (mask != nullptr ? mask->size() > pass.ids()->size() : pass.ids()->shape.back() == 1);
+      if (pass.inputs.empty() && !offered && found.runs.empty()) {
+        throw Error("the dump does not hold its inputs")
+            .at(request_.candidate)
+            .help("give the ones that the engine ran on, with --inputs FILE or --prompt");
+      }
+      if (decodes || (pass.inputs.empty() && !found.runs.empty())) {
+        ++skipped;
+      } else {
+        found.runs.push_back(whole_pass(pass));
+      }
+    }
+    if (skipped > 0)
+      found.unjudged.push_back(counted(skipped, "later step") +
+                               ", whose inputs or cache are not in the dump");
+    return found;
+  }
+
+  void check_stream(const std::string& stream) {
+    drafting_ = stream == "draft";
+    const bool declared = !options_.precision.empty();
+    arithmetic_ =
+        declared ? arithmetic_named(options_.precision) : infer_arithmetic(trace_, stream);
+    Assessment assessment(stream, {!weights_ || drafting_, !declared, recording_.guessed_layers});
+    if (drafting_) {
+      check_draft(assessment);
+    } else {
+      check_target(stream, assessment);
+    }
+    Evidence found = assessment.finish(arithmetic_);
+    found.charts.name(stream);
+    found.coverage.steps = std::max(found.coverage.steps - evidence_.coverage.steps, 0);
+    evidence_.add(std::move(found));
+  }
+
+  void check_target(const std::string& stream, Assessment& assessment) {
+    std::vector<ForwardPass> passes = passes_of(order_, stream, is_input);
+    const ChooseHistory choose = [this](const std::vector<Run>& trials) {
+      return choose_by_value(trials);
+    };
+    bool guessed = false;
+    if (trace_.format == "edge-llm-debug" && stream.empty() && causal_ &&
+        sources_.request.images.empty()) {
+      const GivenTokens given = users_tokens(passes);
+      guessed = given.generated.empty();
+      if (!given.prompts.empty()) add_debug_tokens(passes, given);
+    }
+    Sequences found;
+    if (trace_.format == "edge-llm") {
+      found = few_layer_runs(trace_, users_tokens(passes), choose, evidence_.faults);
+    } else if (are_token_passes(passes) && (causal_ || passes[0].ids()->shape.size() == 1)) {
+      found = thread_tokens(passes, speculative_ ? Speculation::target : Speculation::none, choose);
+    } else {
+      found = whole_passes(passes);
+    }
+    if (!found.acceptance.empty()) evidence_.acceptance = found.acceptance;
+    if (found.rounds > 0) {
+      evidence_.notes.push_back(
+          fmt::format("the draft's guesses were accepted, by position, in {:.2f} of {}",
+                      fmt::join(found.acceptance, ", "), counted(found.rounds, "round")));
+    }
+    for (Run& run : limited(found)) {
+      run.guessed |= guessed;
+      std::vector<Carried> states = check_run(run, nullptr, assessment);
+      if (!states.empty()) targets_.add(run.ids, std::move(states));
+    }
+  }
+
+  std::span<Run> limited(Sequences& found) {
+    if (found.runs.size() > kMostRuns)
+      found.unjudged.push_back(counted(std::ssize(found.runs) - kMostRuns, "more sequence"));
+    if (found.runs.empty()) {
+      evidence_.doubt(Cause::unaligned, found.unjudged.empty()
+                                            ? "the dump holds no forward pass"
+                                            : "cannot judge " + found.unjudged[0]);
+    }
+    for (const std::string& what : found.unjudged) {
+      if (recording_.live) evidence_.doubt(Cause::not_judged, what);
+      if (!recording_.live) add_new(evidence_.coverage.unmatched, {what});
+    }
+    return std::span(found.runs).first(std::min(found.runs.size(), kMostRuns));
+  }
+
+  void check_draft(Assessment& assessment) {
+    if (options_.draft.empty()) {
+      evidence_.warnings.emplace_back(
+          "the draft stream was not judged; give its reference with --draft");
+      evidence_.coverage.unmatched.emplace_back("stream draft");
+      return;
+    }
+    const Json reply = reference_.call({{"call", "load_draft"}, {"draft", options_.draft}});
+    Sequences found = targets_.thread_draft(passes_of(order_, "draft", is_input));
+    for (Run& run : limited(found)) {
+      const Features features = targets_.features(run.ids, reply.at("layers"), options_.draft);
+      run.inputs.push_back({"hidden_states", features.joined(features.wanted).expected});
+      check_run(run, &features, assessment);
+    }
+  }
+
+  void audit_weights(Assessment& assessment) {
+    EngineWeights::Audit audit = weights_->audit();
+    if (2 * audit.different > audit.matrices) {
+      evidence_.doubts.push_back(stopping_doubt(
+          Cause::another_model,
+          fmt::format("--weights is another checkpoint: {} of {} matrices are not the reference's",
+                      audit.different, audit.matrices)));
+    }
+    std::vector<std::string> formats;
+    for (const auto& [format, count] : audit.formats)
+      formats.push_back(counted(count, format + " weight"));
+    if (!formats.empty())
+      evidence_.notes.push_back("replayed with the checkpoint's " + listed(formats));
+    evidence_.costs = std::move(audit.costs);
+    assessment.add(std::move(audit.findings), reference_.graph());
+  }
+
+  // Against the reference as it is, with its own weights and nothing of the dump's.
+  void measure_outputs(const std::vector<TensorMatch>& matches) {
+    for (const ReferenceOutput& output : reference_.graph().outputs) {
+      const auto placed = std::ranges::find(matches, output.value, &TensorMatch::value);
+      if (output.inner || output.state || placed == matches.end() ||
+          placed->observation->name().find(".layer_") != std::string::npos)
+        continue;
+      const std::string name = drafting_ ? "draft " + output.name : output.name;
+      const Tensor actual =
+          make_tensor(reference_.graph().values[output.value].shape, placed->values());
+      const std::vector<std::uint8_t> unknown = placed->unknown();
+      evidence_.add_output(unknown.empty()
+                               ? measure_recorded(reference_, output, name, actual)
+                               : measure_output(name, reference_.read(output.value), actual,
+                                                unknown, are_logits(name, name, actual.shape)));
+    }
+  }
+
+  // By sizes alone, since a gross fault may leave an output unmatched, and must still be reported.
+  void require_gate(const Run& run) const {
+    const ReferenceGraph& graph = reference_.graph();
+    std::vector<OutputError> outputs;
+    for (const ReferenceOutput& output : graph.outputs) {
+      const Shape& shape = graph.values[output.value].shape;
+      const auto may_hold = [&](const Source& source) {
+        return element_count(source.shape) * std::ssize(source.ranks) >= element_count(shape) &&
+               element_count(shape) % element_count(source.shape) == 0;
+      };
+      if (!output.inner && !output.state && std::ranges::any_of(run.sources, may_hold))
+        outputs.push_back({output.name, are_logits(output.name, output.name, shape)});
+    }
+    require_gate_applies(request_.gate, outputs);
+  }
+
+  // Returns the hidden states, if a draft will need them.
+  std::vector<Carried> check_run(const Run& run, const Features* features, Assessment& assessment) {
+    if (evidence_.stopped() != nullptr) return {};
+    record(run);
+    const ReferenceGraph& graph = reference_.graph();
+    if (const auto doubt = drafting_ ? std::nullopt : doubt_reference(reference_))
+      evidence_.doubts.push_back(*doubt);
+    if (!std::exchange(started_, true)) {
+      if (streams_of(trace_).size() == 1) require_gate(run);
+      if (weights_ && !drafting_) audit_weights(assessment);
+    }
+    if (evidence_.stopped() != nullptr) return {};
+    const std::vector<Observation> observations = observe(run, graph, map_);
+    const std::vector<TensorMatch> matches = place(reference_, substitute(), observations);
+    measure_outputs(matches);
+    WalkPlan plan{.run = run,
+                  .matches = matches,
+                  .substitute = substitute(),
+                  .arithmetic = arithmetic_,
+                  .declared = !options_.precision.empty(),
+                  .stored_step = trace_.metadata.contains("digits") ? kPrintedStep : 0,
+                  .checkpoint = weights_ && !drafting_ ? &weights_->checkpoint() : nullptr,
+                  .features = features,
+                  .charts = request_.charts};
+    if (!options_.draft.empty() && !drafting_ && !run.ids.empty()) plan.keep = hidden_states(graph);
+    Walked walked = walk_recording(reference_, plan);
+    if (walked.coarser) {
+      plan.arithmetic = arithmetic_ = *walked.coarser;
+      walked = walk_recording(reference_, plan);
+    }
+    if (walked.disagreements.empty()) {
+      for (const QuantizerCost& cost : walked.costs) {
+        if (const auto finding = judge_quantizer(graph, cost))
+          walked.disagreements.push_back({*finding});
+      }
+    }
+    std::vector<Carried> kept = std::move(walked.kept);
+    assessment.add(run, observations, matches, std::move(walked), graph,
+                   trace_.ordered || !map_.tensors.empty());
+    return kept;
+  }
+
+  Reference& reference_;
+  const Recording& recording_;
+  const Trace& trace_;
+  const CheckRequest& request_;
+  const DumpRequest& options_;
+  const InputSources& sources_;
+  std::vector<const Record*> order_;
+  bool causal_;
+  std::optional<EngineWeights> weights_;
+  GraphMap map_;
+  Arithmetic arithmetic_;
+  TargetStates targets_;
+  bool speculative_ = false;
+  bool drafting_ = false;
+  bool started_ = false;
+  Evidence evidence_{.tensors = 0};
+};
+
+}  // namespace
+
+Evidence judge_recording(Reference& reference, const Recording& recording,
+                         const CheckRequest& request, const InputSources& sources) {
+  return RecordingJudge(reference, recording, request, sources).run();
+}
+
+}  // namespace driftline

@@ -1,0 +1,96 @@
+#include "support/digest.h"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <ctime>
+
+#include "driftline/error.h"
+#include "support/cache_folder.h"
+
+namespace driftline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kSmallestRemembered = 16'000'000;
+// A file that is written twice within one tick of a coarse clock keeps its times.
+constexpr std::time_t kSettledSeconds = 2;
+constexpr std::size_t kDigits = 32;
+
+std::string hex_text(XXH128_hash_t hash) {
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string hash_of(std::string_view text) {
+  return hex_text(XXH3_128bits(text.data(), text.size()));
+}
+
+// Empty if the file is not worth remembering, or not safe to. Its owner can set the time of
+// modification back, but not that of change.
+std::string identity_of(const fs::path& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0 || status.st_size < kSmallestRemembered ||
+      std::time(nullptr) - status.st_ctime <= kSettledSeconds)
+    return "";
+  return fmt::format("driftline digest 1\n{} {} {} {} {}\n", status.st_dev, status.st_ino,
+                     status.st_size, status.st_mtime, status.st_ctime);
+}
+
+// It ends with a hash of the rest.
+std::string entry_text(const std::string& identity, std::string_view digest) {
+  const std::string text = fmt::format("{}{}\n", identity, digest);
+  return text + hash_of(text) + "\n";
+}
+
+std::string recall(const fs::path& entry, const std::string& identity) {
+  try {
+    const MappedFile file(entry);
+    const std::string_view text = file.text();
+    const std::string_view digest = text.substr(std::min(identity.size(), text.size()), kDigits);
+    return std::string(text == entry_text(identity, digest) ? digest : "");
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+bool is_cache_off() {
+  const char* refused = std::getenv("DRIFTLINE_NO_CACHE");
+  return refused != nullptr && *refused != '\0';
+}
+
+}  // namespace
+
+FileDigest digest(const MappedFile& file) {
+  constexpr std::size_t kWindow = 8 << 20;
+  XXH3_state_t state;
+  XXH3_128bits_reset(&state);
+  for (auto rest = file.bytes(); !rest.empty();
+       rest = rest.subspan(std::min(kWindow, rest.size()))) {
+    const auto window = rest.first(std::min(kWindow, rest.size()));
+    XXH3_128bits_update(&state, window.data(), window.size());
+    done_reading(window);
+  }
+  return {file.path().string(), std::ssize(file.bytes()), hex_text(XXH3_128bits_digest(&state))};
+}
+
+FileDigest remembered_digest(const fs::path& path) {
+  const std::string identity = is_cache_off() ? "" : identity_of(path);
+  const fs::path folder = identity.empty() ? fs::path() : cache_folder("digests");
+  if (folder.empty()) return digest(MappedFile(path));
+  const fs::path entry = folder / hash_of(fs::canonical(path).string());
+  if (std::string known = recall(entry, identity); !known.empty())
+    return {path.string(), static_cast<std::int64_t>(fs::file_size(path)), std::move(known)};
+  FileDigest found = digest(MappedFile(path));
+  try {
+    if (identity_of(path) == identity) write_text(entry, entry_text(identity, found.xxh128));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next run hashes it again
+  }
+  return found;
+}
+
+}  // namespace driftline

@@ -1,0 +1,27 @@
+// Operations on lists that C++20 lacks.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+namespace driftline {
+
+template <typename Range, typename Item, typename Projection = std::identity>
+bool contains(const Range& range, const Item& item, Projection projection = {}) {
+  return std::ranges::find(range, item, projection) != std::ranges::end(range);
+}
+
+template <typename Item>
+void append(std::vector<Item>& list, const std::vector<Item>& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
+// Appends those that the list does not have yet.
+template <typename Item>
+void add_new(std::vector<Item>& list, const std::vector<Item>& more) {
+  for (const Item& item : more) {
+    if (!contains(list, item)) list.push_back(item);
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,27 @@
+// Starts the Python that has the driftline package, as a worker.
+#pragma once
+#include <memory>
+#include <string>
+
+#include "graph/model.h"
+#include "worker/worker.h"
+
+namespace driftline {
+
+inline constexpr const char* kPythonHelp =
+    "run the `driftline` that pip installed, or set DRIFTLINE_PYTHON to a Python that has the "
+    "driftline package";
+
+// DRIFTLINE_PYTHON, or else the interpreter that pip installed the program for, or else python3.
+std::string python_program();
+
+// Runs the package's __main__ in that.
+std::vector<std::string> python_command(const std::string& package);
+
+// python/driftline/reference/server.py answers it. Nothing large is imported yet.
+std::unique_ptr<Worker> start_python(Arena& arena);
+
+// The tensors that a reply offers, by the names that it lists.
+TensorMap collect_named(Worker& worker, const Json& reply);
+
+}  // namespace driftline
