@@ -99,7 +99,7 @@ def test_a_capture_holds_the_logits_and_passes_a_check(bench, driftline, model, 
 
     def first(name):
         entry = next(entry for entry in entries if entry["name"] == name)
-        return load_file(trace / entry["file"])[entry["key"]]
+        return load_file(trace / entry["file"])[entry.get("key", name)]
 
     with torch.no_grad():
         expected = model(first("input_ids").long().view(1, -1)).logits

@@ -1,6 +1,7 @@
-"""What the tests and the benchmarks share is in testkit, which stands on neither."""
+"""The folders depend on each other one way, as the manual says."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -27,5 +28,40 @@ def test_a_folder_neither_imports_the_others_nor_edits_the_search_path(folder):
         for node in ast.walk(ast.parse(path.read_text()))
         if imported(node) & FORBIDDEN[folder]
         or (isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path")
+    ]
+    assert offences == []
+
+
+def includes():
+    """Each file under src/, with the folders that it includes from."""
+    for path in sorted((ROOT / "src").rglob("*")):
+        if path.suffix in (".h", ".cpp"):
+            found = re.findall(r'#include "(?!driftline/)([\w/]+)/\w+\.h"', path.read_text())
+            yield path.relative_to(ROOT / "src"), set(found)
+
+
+def test_a_source_folder_uses_only_those_that_the_manual_lists_before_it():
+    table = (ROOT / "docs/architecture.md").read_text().partition("| `src/` | Job |")[2]
+    rows = [
+        re.findall(r"`(\w+)`", row.split("|")[1]) for row in table.split("\n\n")[0].split("\n")[2:]
+    ]
+    rank = {folder: place for place, row in enumerate(rows) for folder in row}
+    offences = [
+        f"{path} includes {folder}"
+        for path, folders in includes()
+        for folder in folders
+        if rank[folder.partition("/")[0]] > rank[path.parts[0]]
+    ]
+    assert offences == []
+
+
+def test_only_the_table_reaches_into_a_back_end():
+    # onnxruntime-genai runs its graphs in ONNX Runtime.
+    allowed = {"backends/genai": "backends/onnxruntime"}
+    offences = [
+        f"{path} includes {folder}"
+        for path, folders in includes()
+        for folder in folders - {str(path.parent), allowed.get(str(path.parent))}
+        if folder.startswith("backends/") and str(path) != "backends/table.cpp"
     ]
     assert offences == []

@@ -127,7 +127,8 @@ std::vector<Layout> layouts_in(Shape stack, const Shape& wanted) {
   const std::int64_t size = element_count(wanted);
   while (element_count(stack) > size && !stack.empty()) stack.erase(stack.begin());
   std::vector<Layout> found;
-  for (const Layout& layout : size > 0 ? rearrangements(stack, wanted) : std::vector<Layout>()) {
+  if (size == 0) return found;
+  for (const Layout& layout : rearrangements(stack, wanted)) {
     for (std::int64_t offset = 0; offset < whole; offset += size)
       found.push_back({layout.shape, layout.strides, offset});
   }

@@ -1,11 +1,11 @@
 #include "align/localize.h"
 
 #include <algorithm>
-#include <cmath>
 #include <ranges>
 #include <utility>
 
 #include "graph/operators.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -49,8 +49,8 @@ void Localizer::explain(const Pair& end, int reader, bool faint) {
     if (!trial) {
       found.reader = reader;
       found.faint = faint;
-      // A value that is pinned and still unconfirmed is one that the walk gave up holding the past
-      // of.
+      // To bound memory, the walk pins old values that never matched, and drops what they were made
+      // from. If this span starts at one, the fault may lie before it, so it cannot be localized.
       const auto lose_place = [&](ValueId value) {
         const Provenance& state = at_.provenance[value];
         if (!state.unconfirmed || !at_.replay.is_pinned(value) ||
@@ -68,7 +68,7 @@ void Localizer::explain(const Pair& end, int reader, bool faint) {
     }
     for (const Pair& pair : trial->pairs) {
       const auto reads = [&](int index) {
-        return std::ranges::count(at_.graph.operations[index].inputs, pair.value) > 0;
+        return contains(at_.graph.operations[index].inputs, pair.value);
       };
       explain(pair, *std::ranges::find_if(found.operations, reads), faint);
       given.push_back(pair);
@@ -81,9 +81,9 @@ void Localizer::explain(const Pair& end, int reader, bool faint) {
 std::vector<Pair> Localizer::options(const Search& search, ValueId value, std::size_t most) {
   const Divergence& found = search.found;
   const Tensor expected = at_.replay.evaluate(value, found.context);
-  // The end cannot stand in for what it is made from, unless that step changes nothing.
+  // The disagreeing tensor is no stand-in for its own operand, unless the operation is an identity.
   const Operation& last = *at_.graph.producer(found.end.value);
-  const bool same = std::ranges::count(last.inputs, value) > 0 &&
+  const bool same = contains(last.inputs, value) &&
                     (last.is_data_movement() || identical(expected, found.expected));
   const std::string end_source = at_.window.source_of(found.end.name);
   std::vector<Pair> pairs;
@@ -157,14 +157,15 @@ std::optional<Localizer::Trial> Localizer::best_substitution(const Divergence& f
   for (const int index : std::views::reverse(found.nodes)) {
     for (const std::string& name : at_.window.flow().reads(index)) {
       const bool signal = at_.window.flow().value(name).basis == Basis::activation;
-      if (signal && std::ranges::count(search.names, name) == 0) search.names.push_back(name);
+      if (signal && !contains(search.names, name)) search.names.push_back(name);
     }
   }
   if (!try_singly(search)) try_in_pairs(search);
   return search.best;
 }
 
-// Any small tensor would stand in for a factor of a term that is gone, so that is ruled out first.
+// Whether zeroing a recurrent state explains the divergence. That is tried first: in `state *
+// decay`, any tiny tensor in place of `decay` would seem to explain a lost state too.
 bool Localizer::only_lacks_past(const Divergence& found) const {
   for (const int index : found.operations) {
     for (const ValueId input : at_.graph.operations[index].inputs) {

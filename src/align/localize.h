@@ -6,7 +6,6 @@
 // in for `a` and clears `proj`, so the fault is there.
 #pragma once
 #include <map>
-#include <set>
 #include <vector>
 
 #include "align/divergence.h"
@@ -15,7 +14,7 @@
 
 namespace driftline {
 
-// What the walk knows of each activation.
+// How far an activation is from the last tensors that were matched.
 struct Provenance {
   bool unconfirmed = false;  // made by arithmetic that no candidate tensor has confirmed
   int depth = 0;             // matmuls on the longest such path to it

@@ -42,7 +42,8 @@ void Matcher::note_order(const Tensor& order, std::int64_t group) {
 
 // The elements that move together in a tensor of that shape; 0 if it has no axis of those rows.
 std::int64_t Matcher::block_of(const Shape& shape) const {
-  for (const std::int64_t group : order_.empty() ? Shape() : Shape{group_, 1}) {
+  if (order_.empty()) return 0;
+  for (const std::int64_t group : Shape{group_, 1}) {
     const auto axis = std::ranges::find(shape, std::ssize(order_) * group);
     if (axis != shape.end()) return group * element_count({axis + 1, shape.end()});
   }
@@ -89,7 +90,7 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
     return guess.error < kRankedByValue ? guess.error
                                         : static_cast<double>(guess.layout.shape.size());
   });
-  // A tensor and its rearranged copies give the same reading. Tensors that merely tie do not.
+  // Keep one guess for a tensor and its rearranged copies, but all of unrelated tensors that tie.
   std::set<std::pair<std::string, double>> seen;
   std::erase_if(found, [&](const Guess& guess) {
     return guess.error < kFar && !seen.emplace(window_.source_of(guess.name), guess.error).second;
@@ -115,7 +116,7 @@ std::optional<Match> Matcher::find(ValueId value, const Tensor& expected, int le
                                    const Pair* given) {
   const Change change = given != nullptr ? Change().with(given->value, given->tensor) : Change();
   const auto starts = given != nullptr ? std::set{given->name} : std::set<std::string>();
-  // Where values cannot tell tensors apart, as when all are NaN, the place decides.
+  // Where values cannot tell tensors apart, as when all are NaN, the level in the graph decides.
   std::vector<std::pair<int, std::string>> ranked;
   for (const std::string& name : window_.activations()) {
     if (window_.stepper().find(name)->size() < expected.size()) continue;

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "compare/pairing.h"
-#include "formats/listing.h"
 #include "graph/read.h"
 
 namespace driftline {

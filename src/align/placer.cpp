@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "compare/pairing.h"
+#include "support/lists.h"
 #include "support/progress.h"
 
 namespace driftline {
@@ -17,7 +18,7 @@ constexpr int kProductsAhead = 20;
 constexpr int kMostAnchors = 256;
 constexpr int kMostFailures = 8;
 
-// Of the two once they have the same size, so that a wrong factor does not hide a tensor.
+// The distance between two tensors once both have unit norm, so that a wrong factor hides nothing.
 double angle(std::vector<float> ref, const std::vector<float>& got) {
   const auto size = [](const std::vector<float>& values) {
     return std::transform_reduce(values.begin(), values.end(), 0.0, std::plus<>(),
@@ -89,7 +90,7 @@ class Placer {
     std::vector<std::int64_t> positions;
   };
 
-  // One value's tensor, sampled as each sampling asks.
+  // A value of the reference, with its samples cached for each set of positions that was asked for.
   struct Sampled {
     ValueId value;
     Tensor tensor;
@@ -100,7 +101,7 @@ class Placer {
     return state.fixed || state.best.distance < kResembles;
   }
 
-  // A fused tensor and its parts are one another's alternatives.
+  // A fused tensor is matched either whole or as its parts, never both.
   [[nodiscard]] bool is_covered(std::size_t index) const {
     const Observation& expected = *states_[index].best.observation;
     const auto covers = [&](const State& other) {
@@ -112,14 +113,16 @@ class Placer {
 
   const std::vector<View>& views(const Sampling& sampling, const Shape& shape) {
     const auto [found, is_new] = views_.try_emplace({&sampling, shape});
-    for (const Layout& layout : is_new ? layouts_for(sampling, shape) : std::vector<Layout>()) {
+    if (!is_new) return found->second;
+    for (const Layout& layout : layouts_for(sampling, shape)) {
       View& view = found->second.emplace_back(View{layout, sampling.positions});
       for (std::int64_t& position : view.positions) position = layout.position(position);
     }
     return found->second;
   }
 
-  // With `scaled`, by angle, and the likeliest reading wins unless another is clearly related.
+  // The best way to read an observation as this value. With `scaled` a common factor is ignored,
+  // and the usual layout wins unless another is clearly closer.
   TensorMatch fit(const Observation& observation, Sampled& expected, bool scaled) {
     TensorMatch best{&observation};
     for (const Assembly& reading : observation.readings) {
@@ -158,7 +161,7 @@ class Placer {
     }
   }
 
-  // The values that are made from `first` on, could be that tensor, and are not copies.
+  // The values from `first` on that have the tensor's size and are made by arithmetic.
   [[nodiscard]] std::vector<ValueId> options_from(int first, const Observation& observation,
                                                   std::size_t most) const {
     std::vector<ValueId> options;
@@ -213,7 +216,8 @@ class Placer {
     for (std::size_t i = 0; i < options.size(); ++i) {
       const double distance =
           fit(observation, sampled.emplace_back(Sampled{options[i], tensors[i]}), false).distance;
-      // Its other operands are not yet the dump's, so in a quantized run it may be well off.
+      // That later value's other operands are still the reference's, so a quantized run may be well
+      // off.
       if (distance < std::min(kUnrelated, named.distance / 3)) return options[i];
     }
     const State* witness = next_named(state.awaited);
@@ -234,7 +238,7 @@ class Placer {
   }
 
   [[nodiscard]] bool is_awaited(ValueId value) const {
-    return std::ranges::count(states_, value, &State::awaited) > 0;
+    return contains(states_, value, &State::awaited);
   }
 
   void resolve(State& state, Sampled& expected) {
@@ -303,7 +307,8 @@ class Placer {
     }
   }
 
-  // A tensor with no place matters only if the next one is clearly worse than the one before.
+  // An unmatched tensor suggests a fault only if the match after it is clearly worse than the one
+  // before.
   [[nodiscard]] bool is_suspect(std::size_t index) const {
     if (is_placed(states_[index]) || is_covered(index) || states_[index].best.value < 0)
       return false;
@@ -327,7 +332,8 @@ class Placer {
         continue;
       for (const ValueId value : operation.outputs) {
         if (!replay_.is_pinned(value)) reached.insert(value);
-        // Only past a matmul is a match no echo of the tensor that was fed in.
+        // Before the next matmul, any value resembles the tensor that was fed in, which proves
+        // nothing.
         if (is_candidate(value) && !operation.is_data_movement() && !replay_.is_pinned(value) &&
             graph_.values[value].level > graph_.values[option].level)
           wanted.push_back(value);
@@ -348,7 +354,8 @@ class Placer {
     return gain;
   }
 
-  // Pins the few placed tensors before that one, and returns where its own value may start.
+  // Makes the replay go on from the few matched tensors before `index`. Returns the first value
+  // that this observation could be.
   int settle_before(std::size_t index) {
     std::vector<TensorMatch> earlier;
     for (State& state : std::span(states_).first(index)) {

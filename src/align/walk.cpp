@@ -14,7 +14,7 @@ namespace {
 
 // Fused attention hides three matmuls; one more unconfirmed matmul means a fault.
 constexpr int kPatience = 4;
-// The past of an unconfirmed value is held for this many levels.
+// The tensors that an unconfirmed value was made from are kept for this many levels.
 constexpr int kMemory = 12;
 constexpr std::size_t kMostFollowers = 4;
 constexpr std::size_t kMostStandIns = 8;
@@ -121,12 +121,12 @@ class Walk {
     }
   }
 
-  void accept(const Match& match, const Tensor& expected) {
+  // A slight fault can sink below the floor of a later point. It shows in that the candidate's
+  // own tensor explains that point much better than the reference's does.
+  void explain_faint(const Match& match) {
     const ValueId value = match.pair.value;
-    // A slight fault can sink below the floor of a later point. It shows in that the candidate's
-    // own tensor explains that point much better than the reference's does.
     Localizer localizer(at_, handler_);
-    for (const int index : near_.empty() ? std::vector<int>() : at_.replay.span(value)) {
+    for (const int index : at_.replay.span(value)) {
       for (const ValueId input : graph_.operations[index].inputs) {
         const auto near = near_.extract(input);
         const double error = match.agreement.error;
@@ -143,6 +143,11 @@ class Walk {
     }
     for (const auto& [paired, pair] : localizer.paired()) align(pair, pair.tensor);
     realigned_ |= !localizer.paired().empty();
+  }
+
+  void accept(const Match& match, const Tensor& expected) {
+    const ValueId value = match.pair.value;
+    if (!near_.empty()) explain_faint(match);
     survey(match, expected);
     align(match.pair, continuation(match, expected));
     summary_.confirmed.insert(graph_.values[value].producer);
@@ -187,12 +192,12 @@ class Walk {
     at_.window.mark_matched(pair.name, pair.value);
     summary_.matched.emplace(pair.name, Pair{pair.value, pair.name, pair.layout});
     Provenance& state = at_.provenance[pair.value];
-    // A few integers can agree by chance, so they say nothing of the place.
+    // A few integers can agree by chance, so their level in the candidate is not trusted.
     const bool telling = is_float(tensor.dtype) && tensor.size() >= 16;
     state = {.level = telling ? at_.window.flow().value(pair.name).level : state.level};
   }
 
-  // Drops values that nothing still to run reads from the open ones.
+  // A value is open until every operation that reads it has run.
   void close_finished() {
     std::erase_if(open_, [&](ValueId value) {
       return !compared_.contains(value) &&
@@ -201,7 +206,8 @@ class Walk {
     });
   }
 
-  // An unconfirmed value also counts once it has waited that long for another branch of the model.
+  // Whether some value has gone unconfirmed for kPatience matmuls, on its own path or while it
+  // waited for another branch of the model.
   bool stalled(int level) {
     close_finished();
     return std::ranges::any_of(open_, [&](ValueId value) {

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "reference/replay.h"
+#include "support/lists.h"
 #include "support/memory.h"
 #include "support/progress.h"
 
@@ -77,11 +78,12 @@ Likeness likeness(const Lines& lines, std::size_t rows, std::span<const float> r
           relative};
 }
 
-// What the graph itself computes on is a part of a derived weight, not that weight.
+// A constant that the graph transforms first, as under weight norm, is not the weight that is
+// applied.
 bool is_ingredient(const onnx::StoredWeight& stored, const Value& weight,
                    const std::vector<WeightPair>& pairs) {
   return weight.producer >= 0 && stored.computed_on &&
-         std::ranges::count(pairs, &stored, &WeightPair::stored) > 0;
+         contains(pairs, &stored, &WeightPair::stored);
 }
 
 // A matrix may have been rescaled, so its direction counts most. Vectors all point alike.

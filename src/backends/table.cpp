@@ -1,10 +1,7 @@
 #include "engine/table.h"
 
-#include "backends/dump/engine.h"
-#include "backends/genai/check_pipeline.h"
-#include "backends/llama_cpp/engine.h"
-#include "backends/onnxruntime/engine.h"
-#include "backends/python/engine.h"
+#include "backends/onnxruntime/ort.h"
+#include "backends/openers.h"
 #include "graph/gguf.h"
 #include "graph/read.h"
 

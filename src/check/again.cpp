@@ -8,6 +8,7 @@
 #include "engine/provider.h"
 #include "support/digest.h"
 #include "support/json_file.h"
+#include "support/lists.h"
 #include "support/process.h"
 #include "support/text.h"
 #include "verdict/finding.h"
@@ -107,7 +108,7 @@ void restore(const Json& before, CheckRequest& request, Contract& contract) {
   }
   request.gate = contract.gate;
   for (const std::vector<std::string> test : before.at("tests")) {
-    if (std::ranges::count(contract.tests, test) == 0) contract.tests.push_back(test);
+    add_new(contract.tests, {test});
   }
   const int layers = before.at("layers");
   if (request.reference.layers > 0 && request.reference.layers < layers)
@@ -276,6 +277,7 @@ Repeated check_again(const fs::path& path, CheckRequest request, Contract contra
     report.verdict = Verdict::inconclusive;
     report.headline = "no fault found, but the earlier check went through " +
                       counted(earlier.steps, "decode step");
+    report.doubts.push_back(to_fault(stopping_doubt(Cause::not_run, report.headline)));
   }
   if (report.verdict == Verdict::pass && !contract.tests.empty()) {
     for (const auto& test : contract.tests)

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "diagnose/inquiry.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -110,7 +111,7 @@ void suspect_activation(Inquiry& inquiry, const Propose& propose) {
     if (curve.cap == 0 && inquiry.makes(curve.out) && try_curve(inquiry, propose, curve)) return;
   }
   const bool has_one = std::ranges::any_of(inquiry.found.nodes, [&](int index) {
-    return std::ranges::count(kActivationOperators, inquiry.flow.node(index).op) > 0;
+    return contains(kActivationOperators, inquiry.flow.node(index).op);
   });
   if (has_one) try_curve(inquiry, propose, {inquiry.target, inquiry.target});
 }

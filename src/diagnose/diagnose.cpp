@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <ranges>
 
 #include "diagnose/evidence.h"
 #include "graph/operators.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -104,7 +104,7 @@ Diagnosis Diagnoser::conclude(Inquiry& inquiry, const std::vector<Held>& held, b
                 .arithmetic = arithmetic_name(divergence.uncertainty)};
   for (const int index : divergence.nodes) {
     const std::string label = inquiry.flow.node(index).label();
-    if (std::ranges::count(fault.site.nodes, label) == 0) fault.site.nodes.push_back(label);
+    add_new(fault.site.nodes, {label});
   }
   if (comparable) fault.evidence = describe_evidence(inquiry);
   if (!held.empty()) {
@@ -160,8 +160,8 @@ std::string Diagnoser::choose_node(const Divergence& divergence,
   const onnx::Flow& flow = at_.window.flow();
   // Of several factors, the wrong one is one that the reference has no use for, or else a 1.
   const auto familiarity = [&](const onnx::Node& node) {
-    for (const std::string& name :
-         onnx::is_one_of(node, {"Mul", "Div"}) ? node.inputs : std::vector<std::string>()) {
+    if (!onnx::is_one_of(node, {"Mul", "Div"})) return 2;
+    for (const std::string& name : node.inputs) {
       const onnx::Constant* constant = flow.constant(name);
       const Tensor* held = at_.window.stepper().find(name);
       const auto number = constant != nullptr

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "diagnose/diagnose.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -73,10 +74,9 @@ std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const Refer
     }
     Finding& fault = group->fault;
     for (const std::string& module : finding.fault.site.modules) {
-      if (std::ranges::count(fault.site.modules, module) == 0) fault.site.modules.push_back(module);
+      add_new(fault.site.modules, {module});
     }
-    if (std::ranges::count(fault.site.nodes, finding.fault.site.node) == 0)
-      fault.site.nodes.push_back(finding.fault.site.node);
+    add_new(fault.site.nodes, {finding.fault.site.node});
   }
   std::vector<Finding> faults;
   for (Diagnosis& group : groups) {

@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include "graph/operators.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -54,10 +55,10 @@ Inquiry::Inquiry(Alignment& alignment, const Divergence& divergence, const Weigh
   }
 }
 
-bool Inquiry::involves(ValueId value) const { return std::ranges::count(activations_, value) > 0; }
+bool Inquiry::involves(ValueId value) const { return contains(activations_, value); }
 
 bool Inquiry::makes(ValueId value) const {
-  return std::ranges::count(operations_, graph.values[value].producer) > 0;
+  return contains(operations_, graph.values[value].producer);
 }
 
 Tensor Inquiry::value(ValueId id, const Change& change) {

@@ -1,6 +1,5 @@
 // kernel: the engine computes an operator otherwise than ONNX specifies.
 #pragma once
-#include <functional>
 
 #include "engine/stepper.h"
 #include "reference/reference.h"

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "diagnose/rotary.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -170,7 +171,7 @@ std::vector<ValueId> token_numbers(Inquiry& inquiry) {
       const bool numbers = maker != nullptr ? maker->is({"arange", "add", "sub", "cumsum"})
                                             : value.name.find("position") != std::string::npos;
       if (numbers && value.dtype == DType::i64 && !value.shape.empty() && found.size() < kMost &&
-          std::ranges::count(found, input) == 0)
+          !contains(found, input))
         found.push_back(input);
     }
   }

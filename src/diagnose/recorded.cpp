@@ -8,7 +8,7 @@
 #include <limits>
 #include <ranges>
 
-#include "support/text.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -211,7 +211,7 @@ struct Explainer::Tools {
     for (std::size_t i = 0;
          joining.kind == Joining::Kind::split && !mismatch.wrong_ranks.empty() && i < group.size();
          ++i)
-      mismatch.ignored[i] |= std::ranges::count(mismatch.wrong_ranks, group[i]) == 0 ? 1 : 0;
+      mismatch.ignored[i] |= !contains(mismatch.wrong_ranks, group[i]) ? 1 : 0;
   }
 
   // The rounding of one token with huge values would drown every other token's error.
@@ -308,8 +308,8 @@ Diagnosis Explainer::explain(Mismatch mismatch) {
                               .agreement = {error, mismatch.floor.size(), 2},
                               .operations = mismatch.operations};
   std::vector<ValueId> held;
-  for (const int index :
-       mismatch.operations.size() < kMostHeld ? mismatch.operations : std::vector<int>()) {
+  for (const int index : mismatch.operations) {
+    if (mismatch.operations.size() >= kMostHeld) break;
     std::ranges::copy_if(
         graph.operations[index].outputs, std::back_inserter(held),
         [&](ValueId value) { return graph.is_activation(value) && !tools.replay.is_held(value); });

@@ -82,7 +82,8 @@ Carried Features::joined(const std::vector<int>& layers) const {
 }
 
 void suspect_reduction(Inquiry& inquiry, const Mismatch& mismatch, const Propose& propose) {
-  for (const ValueId value : mismatch.ranks > 1 ? inquiry.activations() : std::vector<ValueId>()) {
+  if (mismatch.ranks == 1) return;
+  for (const ValueId value : inquiry.activations()) {
     const int matmul = matmul_behind(inquiry.graph, value);
     if (matmul < 0) continue;
     const auto holds = [&](Change change, const char* summary, const std::string& explanation,
@@ -113,7 +114,8 @@ void suspect_reduction(Inquiry& inquiry, const Mismatch& mismatch, const Propose
 }
 
 void suspect_sharded_norm(Inquiry& inquiry, const Mismatch& mismatch, const Propose& propose) {
-  for (const int index : mismatch.ranks > 1 ? inquiry.operations() : std::vector<int>()) {
+  if (mismatch.ranks == 1) return;
+  for (const int index : inquiry.operations()) {
     const Operation& operation = inquiry.operation(index);
     const Shape& shape = inquiry.graph.values[operation.inputs[0]].shape;
     const Shape& result = inquiry.graph.values[operation.outputs[0]].shape;
@@ -138,8 +140,8 @@ void suspect_sharded_norm(Inquiry& inquiry, const Mismatch& mismatch, const Prop
 }
 
 void suspect_lost_scale(Inquiry& inquiry, const Mismatch& mismatch, const Propose& propose) {
-  for (const int index :
-       mismatch.checkpoint != nullptr ? inquiry.operations() : std::vector<int>()) {
+  if (mismatch.checkpoint == nullptr) return;
+  for (const int index : inquiry.operations()) {
     const std::optional<ValueId> weight = inquiry.graph.weight_of(inquiry.operation(index));
     if (!weight) continue;
     const Value& described = inquiry.graph.values[*weight];
@@ -167,9 +169,9 @@ void suspect_lost_factor(Inquiry& inquiry, const Mismatch& mismatch, const Propo
   std::optional<Hypothesis> best;
   double least = inquiry.found.agreement.error;
   for (const auto& [name, scale] : mismatch.checkpoint->scales(inquiry.graph.values[weight].name)) {
+    if (scale.size() != 1) continue;
     const double applied = name.find("global") == std::string::npos ? scale.at(0) : 1 / scale.at(0);
-    for (const double factor :
-         scale.size() == 1 ? std::vector{1 / applied, applied} : std::vector<double>()) {
+    for (const double factor : {1 / applied, applied}) {
       const ValueId scaled = bias < 0 ? inquiry.target : weight;
       const Change change = inquiry.mapped(scaled, scaled, [&](double x) { return x * factor; });
       const double error = inquiry.error_with(change);

@@ -75,7 +75,6 @@ struct Recording {
   int guessed_layers = 0;  // that the reference was cut to, if nothing stated them
 };
 
-// Empty for an engine that shows only its outputs.
-using Observed = std::variant<std::monostate, std::unique_ptr<ObservedGraph>, Recording>;
+using Observed = std::variant<std::unique_ptr<ObservedGraph>, Recording>;
 
 }  // namespace driftline

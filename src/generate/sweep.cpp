@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/lists.h"
 #include "support/progress.h"
 #include "support/text.h"
 

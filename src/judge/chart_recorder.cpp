@@ -1,6 +1,5 @@
 #include "judge/chart_recorder.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace driftline {

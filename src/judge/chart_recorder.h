@@ -5,7 +5,6 @@
 // same values as the first.
 #pragma once
 #include <map>
-#include <memory>
 #include <set>
 
 #include "judge/charts.h"

@@ -1,7 +1,6 @@
 #include "judge/noisy_runs.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace driftline {
 namespace {
@@ -67,8 +66,8 @@ void NoisyRuns::run_span(std::span<const int> span, const std::set<ValueId>& wan
   const Quantizer quantizer = quantizer_of(first);
   for (std::size_t copy = 0; copy < kNoisyRuns && !targets.empty(); ++copy) {
     Change change;
-    for (const ValueId input :
-         quantizer.kind != Quantizer::Kind::none ? first.inputs : std::vector<ValueId>()) {
+    for (const ValueId input : first.inputs) {
+      if (quantizer.kind == Quantizer::Kind::none) break;
       if (!graph_.is_activation(input) || !is_float(graph_.values[input].dtype)) continue;
       const Tensor wide = value(copy, input);
       change.values[input] = quantizer.apply(wide);

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-
-#include "judge/judge.h"
 
 namespace driftline {
 namespace {

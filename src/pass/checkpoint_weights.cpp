@@ -7,7 +7,6 @@
 
 #include "driftline/drift.h"
 #include "support/progress.h"
-#include "support/text.h"
 
 namespace driftline {
 namespace {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "driftline/drift.h"
-#include "formats/byte_reader.h"
 #include "formats/listing.h"
 #include "judge/margins.h"
 

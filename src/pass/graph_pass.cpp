@@ -145,7 +145,7 @@ std::vector<ValueId> live_weights(const ReferenceGraph& graph) {
 Preflight compare_weights(const ReferenceGraph& graph, const WeightMap& weights) {
   Preflight preflight;
   for (const ValueId value : weights.unexplained()) {
-    const bool paired = std::ranges::count(weights.pairs(), value, &WeightPair::value) > 0;
+    const bool paired = contains(weights.pairs(), value, &WeightPair::value);
     (paired ? preflight.differing : preflight.missing).push_back(graph.values[value].name);
   }
   std::map<std::string, std::int64_t> by_type;
@@ -153,7 +153,7 @@ Preflight compare_weights(const ReferenceGraph& graph, const WeightMap& weights)
     by_type[stored.precision()] += element_count(stored.shape);
     const bool matrix =
         std::ranges::count_if(stored.shape, [](std::int64_t size) { return size > 1; }) > 1;
-    if (matrix && std::ranges::count(weights.pairs(), &stored, &WeightPair::stored) == 0)
+    if (matrix && !contains(weights.pairs(), &stored, &WeightPair::stored))
       preflight.unpaired.push_back(stored.name);
   }
   if (!by_type.empty())

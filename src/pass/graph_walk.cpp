@@ -6,6 +6,7 @@
 
 #include "diagnose/kernel.h"
 #include "diagnose/stand_in.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -161,7 +162,7 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
         observed.run_span && divergence.local && !divergence.nodes.empty() &&
         actual->size() >= divergence.expected.size() && !divergence.only_in_cache) {
       const auto is_start = [&](const std::string& name) {
-        return std::ranges::count(divergence.nodes, flow.value(name).producer) == 0;
+        return !contains(divergence.nodes, flow.value(name).producer);
       };
       const Reproduction cut = cut_out(stepper, divergence.end.name, is_start,
                                        divergence.end.layout.scatter(divergence.expected, *actual));

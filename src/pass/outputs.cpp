@@ -23,7 +23,7 @@ std::vector<const ReferenceOutput*> options_for(const ReferenceGraph& graph,
       options.push_back(&option);
   }
   std::ranges::stable_sort(options, {}, [&](const ReferenceOutput* option) {
-    const bool taken = std::ranges::count(so_far.pairs, option->value, &OutputPair::value) > 0;
+    const bool taken = contains(so_far.pairs, option->value, &OutputPair::value);
     return std::tuple(option->name != name, taken, option->inner,
                       option->inner ? -option->value : 0);
   });

@@ -305,7 +305,8 @@ class RecordingJudge {
     if (!options_.draft.empty() && !drafting_ && !run.ids.empty()) plan.keep = hidden_states(graph);
     Walked walked = walk_recording(reference_, plan);
     if (walked.coarser) {
-      plan.arithmetic = arithmetic_ = *walked.coarser;
+      arithmetic_ = *walked.coarser;
+      plan.arithmetic = arithmetic_;
       walked = walk_recording(reference_, plan);
     }
     if (walked.disagreements.empty()) {

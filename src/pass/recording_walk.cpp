@@ -1,13 +1,12 @@
 #include "pass/recording_walk.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "align/placer.h"
 #include "judge/chart_recorder.h"
+#include "support/lists.h"
 #include "support/progress.h"
 #include "support/text.h"
 
@@ -16,7 +15,7 @@ namespace {
 
 constexpr std::size_t kWitnesses = 3;
 
-// What the walk has of a value that it holds.
+// What may make a held value unreliable: an earlier fault, or a router's near tie.
 struct Held {
   bool tainted = false;
   std::vector<std::uint8_t> tied;  // by token: a near tie in a choice came before it
@@ -180,7 +179,7 @@ class Walk {
     add(graph_.padded(match.value));
     const std::vector<std::uint8_t>& tied = span.state.tied;
     const std::size_t size = element_count(shape);
-    if (std::ranges::count(tied, 1) == 0 || size % tied.size() != 0) return ignored;
+    if (!contains(tied, 1) || size % tied.size() != 0) return ignored;
     std::vector<std::uint8_t> marks(size);
     for (std::size_t i = 0; i < size; ++i) marks[i] = tied[i / (size / tied.size())];
     add(match.observation->source->by_token ? match.arranged(marks) : marks);
@@ -212,7 +211,7 @@ class Walk {
       const Change expected = Change().with(span.end, span.made.at(span.end));
       const std::vector<int> operations = replay_.span(later->value, expected);
       const auto reads = [&](int index) {
-        return std::ranges::count(graph_.operations[index].inputs, span.end) > 0;
+        return contains(graph_.operations[index].inputs, span.end);
       };
       if (std::ranges::none_of(operations, reads)) continue;
       ++tried;

@@ -35,7 +35,8 @@ class Replay {
 
   [[nodiscard]] const ReferenceGraph& graph() const { return graph_; }
 
-  // A pinned value is where later spans start. A held one is only remembered.
+  // Later replays start from a pinned value, as from a matched tensor of the candidate. A held
+  // value is only a cache of the reference's own result.
   void pin(ValueId value, const Tensor& tensor);
   void hold(ValueId value, const Tensor& tensor) { held_[value] = tensor; }
   void drop(ValueId value);

@@ -34,7 +34,7 @@ void use(const Trace& trace) {
   for (const Speculation kind : {Speculation::none, Speculation::target, Speculation::draft}) {
     if (are_token_passes(passes)) thread_tokens(passes, kind, first);
   }
-  std::vector<Fault> faults;
+  std::vector<Finding> faults;
   const GivenTokens given{{{1, 2, 3}, {4, 5}}, {{6, 7}, {8, 9}}};
   if (trace.format == "edge-llm") few_layer_runs(trace, given, first, faults);
 }

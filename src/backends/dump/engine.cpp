@@ -1,5 +1,4 @@
-#include "backends/dump/engine.h"
-
+#include "backends/openers.h"
 #include "formats/listing.h"
 #include "formats/open.h"
 #include "graph/read.h"

@@ -1,7 +1,6 @@
 // First the folder is audited. Then, for text and for one modality at a time: each part is judged
 // alone on the reference's inputs; the parts run together; and the real runtime is held against
 // that.
-#include "backends/genai/check_pipeline.h"
 
 #include <fmt/format.h>
 
@@ -9,13 +8,13 @@
 
 #include "backends/genai/real_runtime.h"
 #include "backends/onnxruntime/piecewise.h"
+#include "backends/openers.h"
 #include "check/check.h"
 #include "graph/read.h"
 #include "pipeline/audit.h"
 #include "reference/inputs.h"
 #include "support/lists.h"
 #include "support/progress.h"
-#include "verdict/decide.h"
 
 namespace driftline {
 namespace {
@@ -113,7 +112,7 @@ class PipelineCheck {
           {"image", &given.images},
           {"audio", &given.sounds}}) {
       const bool text = modality == "text";
-      if (std::ranges::count(modalities, modality) == 0) {
+      if (!contains(modalities, modality)) {
         if (text || files->empty()) continue;
         throw Error("the folder has no part for --" + modality)
             .at(folder_.path)
@@ -132,8 +131,7 @@ class PipelineCheck {
     stages.begin(sources_.tensors);
     std::set<std::string> modalities;
     for (const std::string& modality : pipeline.modalities()) {
-      const bool given =
-          std::ranges::count(stages.places(), modality, &std::pair<std::string, Shape>::first) > 0;
+      const bool given = contains(stages.places(), modality, &std::pair<std::string, Shape>::first);
       if (given) modalities.insert(modality);
       if (!given && modality != "text" && !pipeline.holds("encoder"))
         evidence_.doubt(Cause::not_run,
@@ -170,7 +168,7 @@ class PipelineCheck {
   }
 
   void add_whole(const std::optional<WholeRun>& whole, const std::string& stage) {
-    if (std::ranges::count(evidence_.stages, stage) == 0) evidence_.stages.push_back(stage);
+    add_new(evidence_.stages, {stage});
     if (whole) logits_ += whole->agreement;
     if (!whole) evidence_.doubt(Cause::not_run, "the parts together, on " + stage);
   }

@@ -1,11 +1,8 @@
 #include "backends/genai/pipeline.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "backends/genai/interfaces.h"
-#include "pipeline/audit.h"
 #include "support/lists.h"
 #include "support/progress.h"
 
@@ -15,7 +12,8 @@ namespace {
 std::string modality_of(const FolderPart& part, const std::vector<onnx::Port>& inputs) {
   if (part.name == "vision") return "image";
   if (part.name == "speech") return "audio";
-  for (const onnx::Port& input : part.name == "encoder" ? inputs : std::vector<onnx::Port>()) {
+  if (part.name != "encoder") return "text";
+  for (const onnx::Port& input : inputs) {
     const auto dtype = onnx::dtype_of(input.type);
     if (dtype && is_float(*dtype) && input.name.find("mask") == std::string::npos)
       return input.name.find("pixel") != std::string::npos ? "image" : "audio";

@@ -1,12 +1,10 @@
-#include "backends/llama_cpp/engine.h"
-
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
 #include "backends/llama_cpp/ggml_graph.h"
 #include "backends/llama_cpp/gguf_settings.h"
+#include "backends/openers.h"
 #include "pipeline/tokenizer.h"
 #include "support/cleanup.h"
 #include "support/digest.h"

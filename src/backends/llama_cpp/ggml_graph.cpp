@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "support/lists.h"
+
 namespace driftline {
 namespace {
 
@@ -147,7 +149,7 @@ std::unique_ptr<GgmlGraph> ggml_graph(const std::vector<GgmlNode>& nodes, const 
       const auto entry = decoded.tensors.find(name);
       if (read.index() == 0) continue;
       if (entry == decoded.tensors.end() || !entry->second.floats) {
-        if (std::ranges::count(graph.inputs, name, &onnx::Port::name) == 0)
+        if (!contains(graph.inputs, name, &onnx::Port::name))
           graph.inputs.push_back({name, onnx::element_type_of(DType::i32)});
         continue;
       }

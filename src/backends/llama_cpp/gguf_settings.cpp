@@ -2,9 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 #include <cmath>
+
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -45,9 +46,7 @@ std::vector<WrongSetting> wrong_settings(const gguf::File& file,
     std::string text;
     bool agrees = false;
     for (const auto& [name, expected] : config) {
-      if (std::ranges::count(setting.names, std::string_view(name).substr(name.rfind('.') + 1)) ==
-          0)
-        continue;
+      if (!contains(setting.names, std::string_view(name).substr(name.rfind('.') + 1))) continue;
       agrees |= std::abs(expected - actual->second) <= 1e-6 * std::abs(expected);
       text = fmt::format("the GGUF's {} is {:g}, and the config's {} is {:g}", actual->first,
                          actual->second, name, expected);

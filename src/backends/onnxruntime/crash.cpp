@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "backends/onnxruntime/lengths.h"
 #include "backends/onnxruntime/optimizer.h"
 #include "engine/stepper.h"

@@ -183,8 +183,7 @@ class OnnxEngine final : public Engine {
     observed_decoding_ = decoding_;
     const std::vector<std::string>& here = current().opened.not_taken;
     if (!not_taken_) not_taken_ = here;
-    std::erase_if(*not_taken_,
-                  [&](const std::string& branch) { return std::ranges::count(here, branch) == 0; });
+    std::erase_if(*not_taken_, [&](const std::string& branch) { return !contains(here, branch); });
     std::unique_ptr<ObservedGraph> graph = observe_graph(current(), tools_);
     graph->id = static_cast<int>(index_of(decoding_));
     return graph;

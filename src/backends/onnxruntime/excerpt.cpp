@@ -5,6 +5,7 @@
 #include <set>
 
 #include "graph/operators.h"
+#include "support/lists.h"
 #include "support/progress.h"
 
 namespace driftline {
@@ -87,9 +88,8 @@ std::optional<Excerpt> Cutter::cut(const std::vector<int>& nodes,
     }
   }
   for (TensorMap& call : excerpt.calls) {
-    std::erase_if(call, [&](const auto& value) {
-      return std::ranges::count(inputs, value.first, &onnx::Port::name) == 0;
-    });
+    std::erase_if(
+        call, [&](const auto& value) { return !contains(inputs, value.first, &onnx::Port::name); });
   }
   return excerpt;
 }
@@ -117,7 +117,8 @@ std::vector<int> Cutter::shrink(const std::vector<TensorMap>& calls,
       return !std::ranges::binary_search(nodes, flow_.value(name).producer);
     }));
   }
-  for (const int index : nodes.size() <= kMostDroppedSingly ? nodes : std::vector<int>()) {
+  if (nodes.size() > kMostDroppedSingly) return nodes;
+  for (const int index : std::vector(nodes)) {
     std::vector<int> others = nodes;
     std::erase(others, index);
     if (!others.empty()) keep_if_failing(others);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "backends/onnxruntime/placement.h"
 #include "support/lists.h"
 #include "support/text.h"
 
@@ -27,8 +26,7 @@ std::string head_sizes(const PlacedNodes& group, const Placement& placement) {
   std::vector<std::string> sizes;
   for (const PlacedAttention& attention : placement.attention) {
     const std::string size = std::to_string(attention.head_size);
-    if (std::ranges::count(group.nodes, attention.node) > 0 && std::ranges::count(sizes, size) == 0)
-      sizes.push_back(size);
+    if (contains(group.nodes, attention.node) && !contains(sizes, size)) sizes.push_back(size);
   }
   return sizes.empty() ? "" : "its head size is " + listed(sizes);
 }
@@ -73,8 +71,7 @@ void judge_placement(const Placement& placement, bool strict,
                                    harm.empty() ? "" : "; " + harm),
         .proof = kProof};
     for (const std::string& node : group.nodes) {
-      if (std::ranges::count(fault.site.modules, module_of(node)) == 0)
-        fault.site.modules.push_back(module_of(node));
+      add_new(fault.site.modules, {module_of(node)});
     }
     evidence.faults.push_back(std::move(fault));
   }

@@ -7,7 +7,7 @@
 
 #include "graph/inline.h"
 #include "graph/shapes.h"
-#include "support/text.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -74,9 +74,9 @@ class Survey {
     if (entry == missing.end())
       entry = missing.insert(entry, {node.op, node.domain, opset(node.domain)});
     const std::string label = node.name.empty() && node.outputs.empty() ? node.op : node.label();
-    if (std::ranges::count(entry->nodes, label) == 0) entry->nodes.push_back(label);
+    add_new(entry->nodes, {label});
     const int type = declared_type(node.input(0));
-    if (type != 0 && std::ranges::count(entry->types, onnx::element_name(type)) == 0)
+    if (type != 0 && !contains(entry->types, onnx::element_name(type)))
       entry->types.push_back(onnx::element_name(type));
   }
 

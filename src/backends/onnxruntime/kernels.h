@@ -1,7 +1,5 @@
 // Which operators of a model a provider has no kernel for, found without running the model.
 #pragma once
-#include <string>
-#include <vector>
 
 #include "backends/onnxruntime/ort.h"
 #include "engine/execution.h"

@@ -2,7 +2,6 @@
 #pragma once
 #include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "backends/onnxruntime/ort.h"

@@ -12,7 +12,6 @@
 #include "support/background.h"
 #include "support/lists.h"
 #include "support/progress.h"
-#include "support/text.h"
 
 namespace driftline {
 namespace {

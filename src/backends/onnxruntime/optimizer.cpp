@@ -8,6 +8,7 @@
 #include "graph/write.h"
 #include "judge/profile.h"
 #include "support/cleanup.h"
+#include "support/lists.h"
 #include "support/progress.h"
 #include "support/text.h"
 
@@ -90,9 +91,7 @@ class Bisection {
     Passes suspects;
     for (int round = 0; round < kMostTakeovers; ++round) {
       const std::size_t known = suspects.size();
-      const auto add = [&](const std::string& pass) {
-        if (std::ranges::count(suspects, pass) == 0) suspects.push_back(pass);
-      };
+      const auto add = [&](const std::string& pass) { add_new(suspects, {pass}); };
       for (const std::string& pass : fired) {
         const bool container = is_container(pass);
         if (container) std::ranges::for_each(kRules, add);

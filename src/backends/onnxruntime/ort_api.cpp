@@ -5,6 +5,7 @@
 #include <span>
 
 #include "driftline/error.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -149,7 +150,7 @@ void LoadedProvider::load_plugin() {
   std::vector<const OrtEpDevice*> fitting;
   std::vector<std::string> offered;
   for (const OrtEpDevice* device : devices()) {
-    if (std::ranges::count(before, device) > 0) continue;
+    if (contains(before, device)) continue;
     const std::string name = api_.EpDevice_EpName(device);
     offered.push_back(short_provider_name(name) + " on a " + kind_of(api_, device));
     if (provider_key(name) == wanted_.key && (kind.empty() || kind == kind_of(api_, device)))

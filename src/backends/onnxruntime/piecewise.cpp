@@ -7,6 +7,7 @@
 #include "engine/stepper.h"
 #include "graph/inline.h"
 #include "graph/read.h"
+#include "support/lists.h"
 #include "support/memory.h"
 
 namespace driftline {
@@ -162,7 +163,7 @@ TensorMap Piecewise::run_piece(Ort& engine, onnx::Model piece, TensorMap values,
   std::vector<std::string> passes;
   TensorMap results = engine.run_piece(std::move(piece), values, weights_, request, &passes);
   for (const std::string& pass : passes) {
-    if (std::ranges::count(passes_, pass) == 0) passes_.push_back(pass);
+    add_new(passes_, {pass});
   }
   if (!request.save_to.empty()) append_optimized(onnx::read_model(request.save_to), source, number);
   return results;

@@ -3,7 +3,6 @@
 // A piece ends just before the product whose weights would make it too large, so most of what the
 // optimiser fuses stays together. Unlike a Stepper's span, it exposes only what later pieces read.
 #pragma once
-#include <optional>
 
 #include "backends/onnxruntime/ort.h"
 #include "graph/flow.h"

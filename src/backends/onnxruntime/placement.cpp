@@ -6,6 +6,7 @@
 #include "graph/attention.h"
 #include "graph/shapes.h"
 #include "support/cleanup.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -51,7 +52,7 @@ class Names {
   }
 
   [[nodiscard]] bool is_input(const std::string& value) const {
-    return std::ranges::count(graph_.inputs, value, &onnx::Port::name) > 0;
+    return contains(graph_.inputs, value, &onnx::Port::name);
   }
 
  private:
@@ -64,7 +65,7 @@ void add_node(PlacedNodes& group, const std::string& label, const onnx::ListedNo
   group.nodes.push_back(source != nullptr ? source->node->label() : label);
   if (source == nullptr || !reads_across || group.on_shapes) return;
   for (const std::string& input : source->node->inputs) {
-    if (names.is_input(input) && std::ranges::count(group.device_inputs, input) == 0)
+    if (names.is_input(input) && !contains(group.device_inputs, input))
       group.device_inputs.push_back(input);
   }
 }

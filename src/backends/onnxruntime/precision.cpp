@@ -8,7 +8,6 @@
 #include "driftline/drift.h"
 #include "graph/lower.h"
 #include "graph/operators.h"
-#include "judge/judge.h"
 #include "support/text.h"
 
 namespace driftline {

@@ -10,7 +10,7 @@
 #include "graph/inline.h"
 #include "graph/operators.h"
 #include "graph/read.h"
-#include "judge/judge.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -320,8 +320,7 @@ class Round {
     std::string largest;
     for (const int index : flow_.ancestors({&name, 1}, is_start)) {
       const onnx::Node& node = flow_.node(index);
-      if (std::ranges::count(finding.fault.site.nodes, node.label()) == 0)
-        finding.fault.site.nodes.push_back(node.label());
+      add_new(finding.fault.site.nodes, {node.label()});
       if (onnx::matmul_count(node) > 0 || !onnx::is_data_movement(node))
         finding.fault.site.node = node.label();
       for (const std::string& value : {node.input(0), node.input(1), node.outputs[0]}) {

@@ -5,7 +5,6 @@
 // source graph, the source's nodes run on the real inputs in fp32, and the two are compared. So
 // what the optimiser or a low-precision kernel gets wrong shows at the place where it does.
 #pragma once
-#include <string>
 #include <vector>
 
 #include "backends/onnxruntime/arithmetic.h"

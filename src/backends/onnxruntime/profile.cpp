@@ -1,9 +1,7 @@
 #include "backends/onnxruntime/profile.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "driftline/error.h"
 #include "graph/operators.h"
 
 namespace driftline {

@@ -1,7 +1,6 @@
 // What ONNX Runtime really executed, from its own profile.
 #pragma once
 #include <filesystem>
-#include <string>
 #include <vector>
 
 #include "engine/execution.h"

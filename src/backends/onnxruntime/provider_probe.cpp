@@ -9,7 +9,7 @@
 #include "backends/onnxruntime/optimizer.h"
 #include "graph/operators.h"
 #include "graph/write.h"
-#include "judge/judge.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -161,8 +161,10 @@ class ProviderProbe {
     const auto excerpt = cutter.cut(cutter.shrink({run_.feeds}, is_wrong), {run_.feeds});
     const auto [expected, local] = excerpt ? compare(*excerpt) : std::pair<TensorMap, Ends>();
     int products = 0;
-    for (const onnx::Node& node : excerpt ? excerpt->model.graph.nodes : std::vector<onnx::Node>())
-      products += onnx::matmul_count(node);
+    if (excerpt) {
+      for (const onnx::Node& node : excerpt->model.graph.nodes)
+        products += onnx::matmul_count(node);
+    }
     // Rounding adds up over a long span; a short one must be wrong by a wide margin.
     const bool found = products <= kMostFusedMatmuls && local.error > kFloatMargin * limit / 4 &&
                        local.error > kFloatMargin * step_ && flow_.has(local.output);
@@ -207,11 +209,11 @@ class ProviderProbe {
       return;
     }
     std::vector<std::string> kernels;
-    if (excerpt != nullptr) compare(*excerpt);
-    for (const Assignment& placed : (excerpt != nullptr ? device_.assignments() : std::nullopt)
-                                        .value_or(std::vector<Assignment>())) {
-      if (placed.provider == device_.provider() && std::ranges::count(kernels, placed.op) == 0)
-        kernels.push_back(placed.op);
+    if (excerpt != nullptr) {
+      compare(*excerpt);
+      for (const Assignment& placed : device_.assignments().value_or(std::vector<Assignment>())) {
+        if (placed.provider == device_.provider()) add_new(kernels, {placed.op});
+      }
     }
     fault.passes = rewritten.passes;
     fault.proof = rewritten.proof;

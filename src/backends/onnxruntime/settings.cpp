@@ -1,5 +1,4 @@
 // ort_settings of ort.h.
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "backends/onnxruntime/ort.h"

@@ -1,7 +1,8 @@
-#include "backends/python/engine.h"
-
+// The adapter for engines that are driven from Python. python/driftline/engines/adapter.py is the
+// other end.
 #include <nlohmann/json.hpp>
 
+#include "backends/openers.h"
 #include "formats/open.h"
 #include "support/cleanup.h"
 #include "worker/python.h"

@@ -1,0 +1,25 @@
+// What each back end gives to the table.
+#pragma once
+
+#include "engine/table.h"
+
+namespace driftline {
+
+// An ONNX model in ONNX Runtime: one graph, or one for the prefill and one for the steps after it.
+std::unique_ptr<Engine> open_onnx(const Launch& launch);
+
+// A GGUF file in the user's llama.cpp.
+std::unique_ptr<Engine> open_llama_cpp(const Launch& launch);
+
+// Plays back what another engine dumped. See docs/dumps.md.
+bool is_dump(const std::filesystem::path& candidate);
+std::unique_ptr<Engine> open_dump(const Launch& launch);
+
+// An engine that python/driftline/engines/MODULE.py drives, in a process of its own.
+std::unique_ptr<Engine> open_python(const Launch& launch, const std::string& module);
+
+// A folder of several graphs, or one that onnxruntime-genai runs.
+bool is_pipeline_folder(const std::filesystem::path& candidate);
+Evidence check_pipeline(const CheckRequest& request, Reference& reference);
+
+}  // namespace driftline
