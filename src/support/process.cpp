@@ -20,37 +20,12 @@
 namespace driftline {
 namespace {
 
-// Returns 0 or an error number.
-int start(pid_t& pid, std::span<const std::string> words, int output) {
-  std::vector<char*> arguments;
-  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
-  arguments.push_back(nullptr);
-  std::vector<char*> environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    // That socket is ours; a driftline that the command runs must start its own Python.
-    if (!std::string_view(*entry).starts_with("DRIFTLINE_REFERENCE_SOCKET="))
-      environment.push_back(*entry);
-  }
-  environment.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
-    posix_spawn_file_actions_adddup2(&actions, output, stream);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigaddset(&signals, SIGPIPE);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-  const int error =
-      posix_spawnp(&pid, arguments[0], &actions, &attributes, arguments.data(), environment.data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  return error;
+std::vector<char*> pointers(std::span<const std::string> texts) {
+  std::vector<char*> result;
+  result.reserve(texts.size() + 1);
+  for (const std::string& text : texts) result.push_back(const_cast<char*>(text.c_str()));
+  result.push_back(nullptr);
+  return result;
 }
 
 // Whether anything came within that time.
@@ -74,6 +49,38 @@ bool has_ended(pid_t pid) {
 }
 
 }  // namespace
+
+std::vector<std::string> own_environment() {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) entries.emplace_back(*entry);
+  return entries;
+}
+
+int start_child(const ChildSetup& setup, pid_t& pid) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const auto& [from, to] : setup.redirections)
+    posix_spawn_file_actions_adddup2(&actions, from, to);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t signals;
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  if (setup.restore_sigpipe) sigaddset(&signals, SIGPIPE);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  int error = 0;
+  watch_worker([&] {
+    error = posix_spawnp(&pid, setup.words[0].c_str(), &actions, &attributes,
+                         pointers(setup.words).data(), pointers(setup.environment).data());
+    return error == 0 ? pid : 0;
+  });
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  return error;
+}
 
 std::vector<std::string> split_words(std::string_view line) {
   std::vector<std::string> words;
@@ -127,14 +134,17 @@ std::string Finished::last_line() const {
 
 Finished run_process(std::span<const std::string> words, double seconds) {
   if (words.empty()) throw Error("the command is empty").help("name a program to run");
+  ChildSetup setup{.words = words, .restore_sigpipe = true};
+  // That socket serves this process; a driftline that the command runs must start its own Python.
+  std::erase_if(setup.environment, [](const std::string& entry) {
+    return entry.starts_with("DRIFTLINE_REFERENCE_SOCKET=");
+  });
   std::array<int, 2> ends{};
   pid_t pid = 0;
   int error = pipe2(ends.data(), O_CLOEXEC) == 0 ? 0 : errno;
   if (error == 0) {
-    watch_worker([&] {
-      error = start(pid, words, ends[1]);
-      return error == 0 ? pid : 0;
-    });
+    setup.redirections = {{ends[1], STDOUT_FILENO}, {ends[1], STDERR_FILENO}};
+    error = start_child(setup, pid);
     close(ends[1]);
     if (error != 0) close(ends[0]);
   }

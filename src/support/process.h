@@ -1,11 +1,27 @@
-// Runs a user's command from a list of words. No shell ever sees them.
+// Starts child processes from a list of words. No shell ever sees them.
 #pragma once
+#include <sys/types.h>
+
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace driftline {
+
+// This process's variables, each as "NAME=value".
+std::vector<std::string> own_environment();
+
+struct ChildSetup {
+  std::span<const std::string> words;
+  std::vector<std::string> environment = own_environment();
+  std::vector<std::pair<int, int>> redirections;  // the arguments of dup2, applied in order
+  bool restore_sigpipe = false;                   // clean_up_on_signals() ignores it
+};
+
+// The child reads /dev/null and leads a process group, so Ctrl-C reaches only this process, which
+// ends the group. Call forget_worker() before waiting for it. Returns 0 or an error number.
+int start_child(const ChildSetup& setup, pid_t& pid);
 
 // Splits at spaces. Quotes and backslashes group as in a POSIX shell, and nothing is expanded.
 // Throws Error for an open quote, or a pipe or redirection, which only a shell could honour.

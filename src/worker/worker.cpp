@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -20,10 +19,10 @@
 
 #include "support/cleanup.h"
 #include "support/memory.h"
+#include "support/process.h"
 
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
-extern char** environ;
 #endif
 
 namespace driftline {
@@ -39,42 +38,6 @@ struct Envelope {
                  .msg_control = control.data(),
                  .msg_controllen = sizeof control};
 };
-
-std::vector<char*> pointers(const std::vector<std::string>& texts) {
-  std::vector<char*> result;
-  result.reserve(texts.size() + 1);
-  for (const std::string& text : texts) result.push_back(const_cast<char*>(text.c_str()));
-  result.push_back(nullptr);
-  return result;
-}
-
-// Returns 0 or an error number. Our own environment wins over `defaults`.
-int spawn(pid_t& pid, const std::vector<std::string>& command,
-          const std::vector<std::string>& defaults, int socket) {
-  std::vector<std::string> environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
-  for (const std::string& entry : defaults) {
-    if (std::getenv(entry.substr(0, entry.find('=')).c_str()) == nullptr)
-      environment.push_back(entry);
-  }
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, socket, kWorkerSocket);
-  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  // In a group of its own, Ctrl-C reaches only us, and we end it with all its children.
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-  const int error = posix_spawnp(&pid, command[0].c_str(), &actions, &attributes,
-                                 pointers(command).data(), pointers(environment).data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  return error;
-}
 
 }  // namespace
 
@@ -129,16 +92,19 @@ int Line::receive_descriptor() const {
 Worker::Worker(Arena& arena, const std::vector<std::string>& command,
                const std::vector<std::string>& environment)
     : arena_(arena) {
+  ChildSetup setup{.words = command};
+  for (const std::string& entry : environment) {
+    if (std::getenv(entry.substr(0, entry.find('=')).c_str()) == nullptr)
+      setup.environment.push_back(entry);
+  }
   static std::mutex starting;  // so that no other worker inherits this one's socket
   const std::scoped_lock lock(starting);
   std::array<int, 2> ends{};
   int error = socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0 ? 0 : errno;
   if (error == 0) {
     for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
-    watch_worker([&] {
-      error = spawn(pid_, command, environment, ends[1]);
-      return error == 0 ? pid_ : 0;
-    });
+    setup.redirections = {{ends[1], kWorkerSocket}, {STDERR_FILENO, STDOUT_FILENO}};
+    error = start_child(setup, pid_);
     close(ends[1]);
     if (error != 0) close(ends[0]);
   }

@@ -48,7 +48,8 @@ inline constexpr int kWorkerSocket = 3;
 class Worker : NonCopyable {
  public:
   // Starts `command` with its socket as descriptor kWorkerSocket, and its standard output sent
-  // to our standard error. It is killed when this object or this process ends.
+  // to our standard error. It is killed when this object or this process ends. `environment`
+  // holds defaults, which this process's own variables override.
   Worker(Arena& arena, const std::vector<std::string>& command,
          const std::vector<std::string>& environment);
   // Talks over a socket that our parent process serves.
