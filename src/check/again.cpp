@@ -7,7 +7,7 @@
 #include "driftline/error.h"
 #include "engine/provider.h"
 #include "support/digest.h"
-#include "support/json_file.h"
+#include "support/json.h"
 #include "support/process.h"
 #include "support/text.h"
 #include "verdict/finding.h"

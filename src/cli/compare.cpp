@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/report_files.h"
-#include "compare/chart.h"
 #include "compare/describe_jump.h"
 #include "compare/reconcile.h"
 #include "formats/open.h"

@@ -1,7 +1,5 @@
-#include "compare/chart.h"
-
-#include <algorithm>
-
+// Charts a comparison of two stored runs.
+#include "compare/compare.h"
 #include "judge/charts.h"
 
 namespace driftline {

@@ -25,4 +25,7 @@ struct TraceComparison {
 TraceComparison compare_traces(const Trace& reference, const Trace& candidate,
                                const CompareOptions& options);
 
+// Fills the charts of its report. Reads the tensors of a few pairs again.
+void chart_comparison(TraceComparison& comparison);
+
 }  // namespace driftline

@@ -1,15 +1,15 @@
 // An npy file is a magic string, a version, a header length, a Python dict literal such as
 // {'descr': '<f4', 'fortran_order': False, 'shape': (2, 4), }, and the data. The literal is
-// matched, never evaluated.
+// matched, never evaluated. An npz file is a zip archive of npy files, in the order saved.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <optional>
 
 #include "formats/readers.h"
 #include "formats/spool.h"
+#include "formats/zip.h"
 
 namespace driftline {
 namespace {
@@ -161,6 +161,23 @@ Trace read_npy(const ByteReader& file) {
   Trace trace;
   Record record{.name = std::filesystem::path(file.origin()).stem(), .origin = file.origin()};
   add_npy_array(file, std::move(record), trace);
+  return trace;
+}
+
+Trace read_npz(const ByteReader& file) {
+  constexpr std::string_view kSuffix = ".npy";
+  Trace trace;
+  for (auto& [name, content] : read_zip(file)) {
+    if (name.ends_with("/data.pkl")) return read_torch(file);  // packed again, in another order
+    if (name.ends_with(kSuffix)) {
+      name.resize(name.size() - kSuffix.size());
+    } else if (!is_npy(content)) {
+      trace.skipped.push_back(name + " (not an npy array)");
+      continue;
+    }
+    add_npy_array(std::move(content), {.name = name, .origin = file.origin()}, trace);
+  }
+  trace.ordered = !is_sorted_by_name(trace.records);
   return trace;
 }
 

@@ -5,7 +5,7 @@
 
 #include "formats/raw.h"
 #include "formats/readers.h"
-#include "formats/trace_layout.h"
+#include "formats/zip.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -29,7 +29,7 @@ struct FolderFormat {
 constexpr auto kFileFormats = std::to_array<FileFormat>({
     {"npy", is_npy, read_npy},
     {"torch", is_torch, read_torch},
-    {"npz", is_npz, read_npz},
+    {"npz", is_zip, read_npz},
     {"bundle", is_bundle, read_bundle},
     {"edge-llm", is_edge_llm, read_edge_llm},
     {"safetensors", is_safetensors, read_safetensors},

@@ -18,8 +18,6 @@ bool is_npy(const ByteReader& file);
 Trace read_npy(const ByteReader& file);
 // Adds the array in `file` to the trace as `record`, or notes in `skipped` why it is no tensor.
 void add_npy_array(ByteReader file, Record record, Trace& trace);
-
-bool is_npz(const ByteReader& file);
 Trace read_npz(const ByteReader& file);
 
 bool is_polygraphy(const ByteReader& file);
@@ -64,7 +62,12 @@ Trace read_transformers_tree(const ByteReader& file);
 bool is_transformers_folder(const std::filesystem::path& folder);
 Trace read_transformers_folder(const std::filesystem::path& folder);
 
-// Our own format: a folder with a manifest.
+// driftline's own format, a folder with a manifest. docs/formats.md describes it.
+inline constexpr std::string_view kManifestName = "manifest.json";
+inline constexpr std::string_view kFirstTensorFile = "tensors-00000.safetensors";
+inline constexpr std::string_view kTraceFormat = "driftline-trace";
+// Rises only when an older reader would misread a trace; new keys leave it alone.
+inline constexpr int kTraceVersion = 1;
 bool is_trace_folder(const std::filesystem::path& folder);
 Trace read_trace_folder(const std::filesystem::path& folder);
 

@@ -10,7 +10,6 @@
 #include "formats/json_reader.h"
 #include "formats/listing.h"
 #include "formats/readers.h"
-#include "formats/trace_layout.h"
 
 namespace driftline {
 namespace {

@@ -6,7 +6,6 @@
 
 #include "formats/readers.h"
 #include "formats/safetensors.h"
-#include "formats/trace_layout.h"
 #include "support/files.h"
 #include "support/json.h"
 #include "support/text.h"

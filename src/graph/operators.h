@@ -2,6 +2,7 @@
 #pragma once
 #include <initializer_list>
 #include <string_view>
+#include <vector>
 
 #include "graph/model.h"
 
@@ -25,5 +26,13 @@ int matmul_count(const Node& node);
 
 // Whether it rounds activations to integers, or computes on such integers.
 bool quantizes_activations(const Node& node);
+
+struct ListedNode {
+  const Node* node;
+  bool works_on_shapes;  // it reads nothing but shapes and constants, or only its input's shape
+};
+
+// Every node, with those of branches and loops after the node that holds them. Borrows the graph.
+std::vector<ListedNode> list_nodes(const Graph& graph);
 
 }  // namespace driftline::onnx

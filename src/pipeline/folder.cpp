@@ -7,7 +7,7 @@
 
 #include "driftline/error.h"
 #include "engine/provider.h"
-#include "support/json_file.h"
+#include "support/json.h"
 
 namespace driftline {
 namespace {

@@ -6,11 +6,10 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <ctime>
 
 #include "driftline/error.h"
-#include "support/cache_folder.h"
+#include "support/process.h"
 
 namespace driftline {
 namespace {
@@ -58,11 +57,6 @@ std::string recall(const fs::path& entry, const std::string& identity) {
   }
 }
 
-bool is_cache_off() {
-  const char* refused = std::getenv("DRIFTLINE_NO_CACHE");
-  return refused != nullptr && *refused != '\0';
-}
-
 }  // namespace
 
 FileDigest digest(const MappedFile& file) {
@@ -79,7 +73,8 @@ FileDigest digest(const MappedFile& file) {
 }
 
 FileDigest remembered_digest(const fs::path& path) {
-  const std::string identity = is_cache_off() ? "" : identity_of(path);
+  const bool cache_off = !environment_variable("DRIFTLINE_NO_CACHE").empty();
+  const std::string identity = cache_off ? "" : identity_of(path);
   const fs::path folder = identity.empty() ? fs::path() : cache_folder("digests");
   if (folder.empty()) return digest(MappedFile(path));
   const fs::path entry = folder / hash_of(fs::canonical(path).string());

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -16,6 +17,7 @@
 #include "driftline/error.h"
 #include "support/cleanup.h"
 #include "support/memory.h"
+#include "support/process.h"
 
 namespace driftline {
 namespace {
@@ -199,6 +201,15 @@ void require_writable(const fs::path& output, std::span<const fs::path> inputs) 
         .note(reason(errno))
         .help("create its folder first, or choose another path");
   }
+}
+
+fs::path cache_folder(const fs::path& inner) {
+  const fs::path home = environment_variable("HOME");
+  fs::path base = environment_variable("XDG_CACHE_HOME");
+  if (base.empty() && !home.empty()) base = home / ".cache";
+  std::error_code failed;
+  if (!base.empty()) fs::create_directories(base / "driftline" / inner, failed);
+  return base.empty() || failed ? fs::path() : base / "driftline" / inner;
 }
 
 }  // namespace driftline

@@ -1,7 +1,6 @@
 // Reading files by mapping them, and writing them whole or not at all.
 #pragma once
 #include <cstddef>
-#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -47,5 +46,8 @@ void write_text(const std::filesystem::path& path, std::string_view text);
 // they start work.
 void require_writable(const std::filesystem::path& output,
                       std::span<const std::filesystem::path> inputs);
+
+// A folder under the user's cache, made if need be; empty if there is nowhere to keep files.
+std::filesystem::path cache_folder(const std::filesystem::path& inner = {});
 
 }  // namespace driftline

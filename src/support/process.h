@@ -9,6 +9,9 @@
 
 namespace driftline {
 
+// Empty if it is not set.
+std::string environment_variable(const char* name);
+
 // This process's variables, each as "NAME=value".
 std::vector<std::string> own_environment();
 

@@ -7,7 +7,7 @@
 
 #include "driftline/program.h"
 #include "formats/safetensors.h"
-#include "support/json_file.h"
+#include "support/json.h"
 #include "support/text.h"
 #include "tune/recipe_builds.h"
 

@@ -7,7 +7,6 @@
 
 #include "backends/llama_cpp/llama.h"
 #include "llama_worker_source.h"
-#include "support/cache_folder.h"
 #include "support/cleanup.h"
 #include "support/files.h"
 #include "support/process.h"

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "graph/inline.h"
-#include "graph/shapes.h"
+#include "graph/operators.h"
 #include "support/text.h"
 
 namespace driftline {

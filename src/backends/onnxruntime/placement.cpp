@@ -4,7 +4,7 @@
 #include <set>
 
 #include "graph/attention.h"
-#include "graph/shapes.h"
+#include "graph/operators.h"
 #include "support/cleanup.h"
 
 namespace driftline {
