@@ -188,10 +188,6 @@ class FewLayers {
   std::vector<Row> rows_;
 };
 
-bool is_engine_file(const fs::path& path) {
-  return path.filename().native().starts_with("edgellm_dump") && path.extension() == ".safetensors";
-}
-
 }  // namespace
 
 bool is_edge_llm(const ByteReader& file) {
@@ -207,15 +203,16 @@ Trace read_edge_llm(const ByteReader& file) {
   return FewLayers(file).read(rows);
 }
 
-bool is_edge_llm_folder(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_engine_file);
+bool is_edge_llm_dump(const fs::path& entry) {
+  return entry.filename().native().starts_with("edgellm_dump") &&
+         entry.extension() == ".safetensors";
 }
 
 Trace read_edge_llm_folder(const fs::path& folder) {
   Trace trace;
   int rows = 0;
   for (const fs::path& file : entries_of(folder)) {
-    if (is_engine_file(file)) absorb(trace, FewLayers(ByteReader::open(file)).read(rows));
+    if (is_edge_llm_dump(file)) absorb(trace, FewLayers(ByteReader::open(file)).read(rows));
   }
   // Each file's rows run side by side with the others', layer by layer.
   const auto place = [](const Record& record) {

@@ -11,14 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_step(const fs::path& path) {
-  const std::string name = path.filename();
-  const auto has = [&](const char* label) { return name.find(label) != std::string::npos; };
-  return (name.starts_with("step_") || name.starts_with("hf_step_")) &&
-         name.ends_with(".safetensors") &&
-         (has("_prefill") || has("_decode") || has("_vision") || has("_audio"));
-}
-
 // A block's output goes by the script's label on both sides.
 void name_record(Record& record) {
   record.name.erase(std::min(record.name.rfind(" [profile "), record.name.size()));
@@ -39,18 +31,21 @@ void name_record(Record& record) {
 
 }  // namespace
 
-bool is_edge_llm_debug(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_step);
+bool is_edge_llm_step(const fs::path& entry) {
+  const std::string name = entry.filename();
+  const auto has = [&](const char* label) { return name.find(label) != std::string::npos; };
+  return (name.starts_with("step_") || name.starts_with("hf_step_")) &&
+         name.ends_with(".safetensors") &&
+         (has("_prefill") || has("_decode") || has("_vision") || has("_audio"));
 }
 
 Trace read_edge_llm_debug(const fs::path& folder) {
   Trace trace;
-  std::vector<fs::path> files = entries_of(folder);
-  std::erase_if(files, [](const fs::path& file) { return !is_step(file); });
-  const auto is_engines = [](const fs::path& file) { return number_in_name(file, "step_"); };
+  std::vector<fs::path> files = entries_of(folder, is_edge_llm_step);
+  const auto engine_step = [](const fs::path& file) { return number_in_name(file, "step_"); };
   // The script may have saved its captures beside the engine's.
-  if (std::ranges::any_of(files, [&](const fs::path& f) { return is_engines(f).has_value(); }))
-    std::erase_if(files, [&](const fs::path& file) { return !is_engines(file); });
+  if (std::ranges::any_of(files, [&](const fs::path& f) { return engine_step(f).has_value(); }))
+    std::erase_if(files, [&](const fs::path& file) { return !engine_step(file); });
   std::ranges::sort(files);
   for (const fs::path& file : files) {
     const std::string name = file.filename();
@@ -58,7 +53,7 @@ Trace read_edge_llm_debug(const fs::path& folder) {
     trace.ordered = trace.ordered && step.ordered;
     for (Record& record : step.records) {
       name_record(record);
-      record.step = is_engines(file).value_or(number_in_name(file, "hf_step_").value_or(0));
+      record.step = engine_step(file).value_or(number_in_name(file, "hf_step_").value_or(0));
       if (name.find("_vision") != std::string::npos) record.stream = "vision";
       if (name.find("_audio") != std::string::npos) record.stream = "speech";
     }

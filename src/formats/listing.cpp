@@ -9,11 +9,12 @@ namespace driftline {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> entries_of(const fs::path& folder) {
+std::vector<fs::path> entries_of(const fs::path& folder, bool (*wanted)(const fs::path&)) {
   std::vector<fs::path> entries;
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (!entry.path().filename().native().starts_with('.')) entries.push_back(entry.path());
+    if (entry.path().filename().native().starts_with('.')) continue;
+    if (wanted == nullptr || wanted(entry.path())) entries.push_back(entry.path());
   }
   std::ranges::sort(entries, {}, [](const fs::path& path) {
     return std::pair(path.native().size(), std::string_view(path.native()));

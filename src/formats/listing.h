@@ -9,9 +9,10 @@
 
 namespace driftline {
 
-// What the folder holds, hidden entries aside. Shorter names come first, so that `dump_2`
-// precedes `dump_10`.
-std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
+// What the folder holds, or only the `wanted` part; hidden entries are left out. Shorter names
+// come first, so that `dump_2` precedes `dump_10`.
+std::vector<std::filesystem::path> entries_of(
+    const std::filesystem::path& folder, bool (*wanted)(const std::filesystem::path&) = nullptr);
 
 // Takes `prefix` and the number after it off the front of `text`; leaves `text` alone if it does
 // not start that way.

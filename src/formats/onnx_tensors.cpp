@@ -1,7 +1,5 @@
 // Files that each hold one TensorProto: ONNX test data (`test_data_set_0/input_0.pb`) and ONNX
 // Runtime's node dump (`name[_rank_0].tensorproto`).
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 
@@ -94,8 +92,6 @@ bool is_port(const fs::path& file) {
          (number_in_name(file, "input_") || number_in_name(file, "output_"));
 }
 
-bool is_node_output(const fs::path& file) { return file.extension() == ".tensorproto"; }
-
 void read_data_set(const fs::path& folder, int step, Trace& trace) {
   for (const Role role : {Role::input, Role::output}) {
     for (const fs::path& file : entries_of(folder)) {
@@ -126,10 +122,8 @@ Trace read_tensor_proto(const ByteReader& file) {
   return trace;
 }
 
-bool is_onnx_test_data(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), [](const fs::path& entry) {
-    return is_port(entry) || number_in_name(entry, "test_data_set_");
-  });
+bool is_onnx_test_entry(const fs::path& entry) {
+  return is_port(entry) || number_in_name(entry, "test_data_set_");
 }
 
 Trace read_onnx_test_data(const fs::path& folder) {
@@ -142,14 +136,11 @@ Trace read_onnx_test_data(const fs::path& folder) {
   return trace;
 }
 
-bool is_ort_node_dump(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_node_output);
-}
+bool is_ort_node_output(const fs::path& entry) { return entry.extension() == ".tensorproto"; }
 
 Trace read_ort_node_dump(const fs::path& folder) {
   Trace trace{.ordered = false};
-  for (const fs::path& file : entries_of(folder)) {
-    if (!is_node_output(file)) continue;
+  for (const fs::path& file : entries_of(folder, is_ort_node_output)) {
     const std::string stem = file.stem();
     std::string_view tail =
         std::string_view(stem).substr(std::min(stem.rfind("_rank_"), stem.size()));

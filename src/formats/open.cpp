@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/listing.h"
 #include "formats/raw.h"
 #include "formats/readers.h"
 #include "formats/zip.h"
@@ -25,6 +26,11 @@ struct FolderFormat {
   Trace (*read)(const fs::path&);
 };
 
+template <bool (*Matches)(const fs::path&)>
+bool has_entry(const fs::path& folder) {
+  return std::ranges::any_of(entries_of(folder), Matches);
+}
+
 // The first match wins.
 constexpr auto kFileFormats = std::to_array<FileFormat>({
     {"npy", is_npy, read_npy},
@@ -41,16 +47,16 @@ constexpr auto kFileFormats = std::to_array<FileFormat>({
 
 constexpr auto kFolderFormats = std::to_array<FolderFormat>({
     {"trace", is_trace_folder, read_trace_folder},
-    {"trace", is_trace_set, read_trace_set},
+    {"trace", has_entry<is_rank_trace>, read_trace_set},
     {"sglang", is_sglang_hook, read_sglang_hook},
     {"sglang-dumper", is_sglang_dumper, read_sglang_dumper},
-    {"edge-llm", is_edge_llm_folder, read_edge_llm_folder},
-    {"edge-llm-debug", is_edge_llm_debug, read_edge_llm_debug},
-    {"trtexec", is_trtexec_folder, read_trtexec_folder},
-    {"onnx-test-data", is_onnx_test_data, read_onnx_test_data},
-    {"onnxruntime", is_ort_node_dump, read_ort_node_dump},
-    {"transformers", is_transformers_folder, read_transformers_folder},
-    {"polygraphy", is_polygraphy_folder, read_polygraphy_folder},
+    {"edge-llm", has_entry<is_edge_llm_dump>, read_edge_llm_folder},
+    {"edge-llm-debug", has_entry<is_edge_llm_step>, read_edge_llm_debug},
+    {"trtexec", has_entry<is_trtexec_entry>, read_trtexec_folder},
+    {"onnx-test-data", has_entry<is_onnx_test_entry>, read_onnx_test_data},
+    {"onnxruntime", has_entry<is_ort_node_output>, read_ort_node_dump},
+    {"transformers", has_entry<is_full_transformers_tree>, read_transformers_folder},
+    {"polygraphy", has_entry<is_polygraphy_iteration>, read_polygraphy_folder},
     {"folder", is_tensor_folder, read_tensor_folder},
 });
 

@@ -212,12 +212,6 @@ class Parser {
   Trace trace_;
 };
 
-bool is_iteration(const std::filesystem::path& file) {
-  const std::string name = file.filename();
-  std::string_view rest = name;
-  return take_number(rest, "") && rest == ".json";
-}
-
 }  // namespace
 
 bool is_polygraphy(const ByteReader& file) {
@@ -228,14 +222,15 @@ bool is_polygraphy(const ByteReader& file) {
 
 Trace read_polygraphy(const ByteReader& file) { return Parser(file).parse(); }
 
-bool is_polygraphy_folder(const std::filesystem::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_iteration);
+bool is_polygraphy_iteration(const std::filesystem::path& entry) {
+  const std::string name = entry.filename();
+  std::string_view rest = name;
+  return take_number(rest, "") && rest == ".json";
 }
 
 Trace read_polygraphy_folder(const std::filesystem::path& folder) {
   Trace trace;
-  for (const std::filesystem::path& file : entries_of(folder)) {
-    if (!is_iteration(file)) continue;
+  for (const std::filesystem::path& file : entries_of(folder, is_polygraphy_iteration)) {
     Trace iteration = read_polygraphy(ByteReader::open(file));
     for (Record& record : iteration.records) record.step = number_in_name(file, "").value();
     trace.ordered = iteration.ordered;

@@ -1,5 +1,6 @@
 // The readers that open.cpp chooses among. Each fills a trace's records, order, metadata and
-// skipped entries, and throws Error if its input is damaged.
+// skipped entries, and throws Error if its input is damaged. A predicate that takes an `entry`
+// recognises a folder by one of the files or folders in it.
 #pragma once
 #include <filesystem>
 
@@ -22,7 +23,7 @@ Trace read_npz(const ByteReader& file);
 
 bool is_polygraphy(const ByteReader& file);
 Trace read_polygraphy(const ByteReader& file);
-bool is_polygraphy_folder(const std::filesystem::path& folder);
+bool is_polygraphy_iteration(const std::filesystem::path& entry);
 Trace read_polygraphy_folder(const std::filesystem::path& folder);
 
 bool is_torch(const ByteReader& file);
@@ -39,27 +40,27 @@ Trace read_sglang_dumper(const std::filesystem::path& folder);
 
 bool is_edge_llm(const ByteReader& file);
 Trace read_edge_llm(const ByteReader& file);
-bool is_edge_llm_folder(const std::filesystem::path& folder);
+bool is_edge_llm_dump(const std::filesystem::path& entry);
 Trace read_edge_llm_folder(const std::filesystem::path& folder);
 
-bool is_edge_llm_debug(const std::filesystem::path& folder);
+bool is_edge_llm_step(const std::filesystem::path& entry);
 Trace read_edge_llm_debug(const std::filesystem::path& folder);
 
 bool is_trtexec_output(const ByteReader& file);
 Trace read_trtexec_output(const ByteReader& file);
-bool is_trtexec_folder(const std::filesystem::path& folder);
+bool is_trtexec_entry(const std::filesystem::path& entry);
 Trace read_trtexec_folder(const std::filesystem::path& folder);
 
 bool is_tensor_proto(const ByteReader& file);
 Trace read_tensor_proto(const ByteReader& file);
-bool is_onnx_test_data(const std::filesystem::path& folder);
+bool is_onnx_test_entry(const std::filesystem::path& entry);
 Trace read_onnx_test_data(const std::filesystem::path& folder);
-bool is_ort_node_dump(const std::filesystem::path& folder);
+bool is_ort_node_output(const std::filesystem::path& entry);
 Trace read_ort_node_dump(const std::filesystem::path& folder);
 
 bool is_transformers_tree(const ByteReader& file);
 Trace read_transformers_tree(const ByteReader& file);
-bool is_transformers_folder(const std::filesystem::path& folder);
+bool is_full_transformers_tree(const std::filesystem::path& entry);
 Trace read_transformers_folder(const std::filesystem::path& folder);
 
 // driftline's own format, a folder with a manifest. docs/formats.md describes it.
@@ -72,7 +73,7 @@ bool is_trace_folder(const std::filesystem::path& folder);
 Trace read_trace_folder(const std::filesystem::path& folder);
 
 // What recorders write for several ranks or streams: a folder of traces.
-bool is_trace_set(const std::filesystem::path& folder);
+bool is_rank_trace(const std::filesystem::path& entry);
 Trace read_trace_set(const std::filesystem::path& folder);
 
 // A folder of npy, npz, safetensors and torch.save files, taken together.

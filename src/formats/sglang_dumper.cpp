@@ -3,7 +3,6 @@
 //   step=0___rank=0___dump_index=7___name=non_intrusive__model.norm.output.1___layer_id=3.pt
 #include <algorithm>
 #include <map>
-#include <tuple>
 #include <utility>
 
 #include "formats/listing.h"

@@ -60,8 +60,7 @@ bool follows_the_model(const Record& record) {
 }
 
 void read_process(const Process& process, Trace& trace) {
-  for (const fs::path& file : entries_of(process.folder)) {
-    if (!is_pass(file)) continue;
+  for (const fs::path& file : entries_of(process.folder, is_pass)) {
     Trace pass = read_torch(ByteReader::open(file));
     // Releases write a pass before its model returns, so what follows opens the next file.
     bool late = true;

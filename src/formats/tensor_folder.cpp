@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "formats/listing.h"
 #include "formats/open.h"
 #include "formats/readers.h"
 
@@ -40,12 +41,8 @@ Trace read_tensor_folder(const fs::path& folder) {
   for (const fs::path& file : files) {
     Trace part = open_trace(file);
     trace.ordered = files.size() == 1 && part.ordered;
-    trace.metadata.merge(part.metadata);
-    trace.skipped.insert(trace.skipped.end(), part.skipped.begin(), part.skipped.end());
-    for (Record& record : part.records) {
-      ++uses[record.name];
-      trace.records.push_back(std::move(record));
-    }
+    for (const Record& record : part.records) ++uses[record.name];
+    absorb(trace, std::move(part));
   }
   for (Record& record : trace.records) {
     if (uses[record.name] > 1) record.name = fs::path(record.origin).stem() / record.name;

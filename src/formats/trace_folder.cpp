@@ -2,7 +2,6 @@
 // file and key that hold its tensor.
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <limits>
 #include <map>
 #include <unordered_map>
@@ -108,11 +107,6 @@ void require_known_version(const ByteReader& manifest) {
   }
 }
 
-// "rank-1", or "draft-rank-1".
-bool is_part(const fs::path& entry) {
-  return entry.filename().native().find("rank-") != std::string::npos && is_trace_folder(entry);
-}
-
 }  // namespace
 
 bool is_trace_folder(const fs::path& folder) {
@@ -143,14 +137,15 @@ Trace read_trace_folder(const fs::path& folder) {
   return trace;
 }
 
-bool is_trace_set(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_part);
+// "rank-1", or "draft-rank-1".
+bool is_rank_trace(const fs::path& entry) {
+  return entry.filename().native().find("rank-") != std::string::npos && is_trace_folder(entry);
 }
 
 Trace read_trace_set(const fs::path& folder) {
   Trace trace;
   for (const fs::path& entry : entries_of(folder)) {
-    if (is_part(entry)) absorb(trace, read_trace_folder(entry));
+    if (is_rank_trace(entry)) absorb(trace, read_trace_folder(entry));
   }
   // An earlier run with more ranks leaves the folders that this one did not replace.
   std::string_view stated = trace.metadata.try_emplace("ranks", "unknown").first->second;

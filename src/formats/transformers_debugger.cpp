@@ -1,7 +1,5 @@
 // The tree that transformers' model_addition_debugger_context writes. Each module has
 // {"module_path", "inputs", "outputs", "children"}, and each tensor names a safetensors file.
-#include <algorithm>
-
 #include "formats/json_reader.h"
 #include "formats/listing.h"
 #include "formats/readers.h"
@@ -81,10 +79,6 @@ class Tree {
   Trace trace_;
 };
 
-bool is_full_tree(const fs::path& file) {
-  return file.native().ends_with("_debug_tree_FULL_TENSORS.json");
-}
-
 }  // namespace
 
 bool is_transformers_tree(const ByteReader& file) {
@@ -94,18 +88,18 @@ bool is_transformers_tree(const ByteReader& file) {
 
 Trace read_transformers_tree(const ByteReader& file) { return Tree(file).read(); }
 
-bool is_transformers_folder(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_full_tree);
+bool is_full_transformers_tree(const fs::path& entry) {
+  return entry.native().ends_with("_debug_tree_FULL_TENSORS.json");
 }
 
 Trace read_transformers_folder(const fs::path& folder) {
-  const std::vector<fs::path> files = entries_of(folder);
-  if (std::ranges::count_if(files, is_full_tree) > 1) {
+  const std::vector<fs::path> files = entries_of(folder, is_full_transformers_tree);
+  if (files.size() > 1) {
     throw Error("the folder holds the trees of several models")
         .at(folder)
         .help("name one `_debug_tree_FULL_TENSORS.json` file");
   }
-  return read_transformers_tree(ByteReader::open(*std::ranges::find_if(files, is_full_tree)));
+  return read_transformers_tree(ByteReader::open(files.at(0)));
 }
 
 }  // namespace driftline

@@ -121,11 +121,9 @@ void add_exported(JsonReader& json, const std::string& origin, Trace& trace) {
 
 }  // namespace
 
-bool is_trtexec_folder(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), [](const fs::path& file) {
-    return file.filename() == kSummary || binding_of(file) ||
-           (is_numbered(file) && number_in_name(file, "") == 0);
-  });
+bool is_trtexec_entry(const fs::path& entry) {
+  return entry.filename() == kSummary || binding_of(entry) ||
+         (is_numbered(entry) && number_in_name(entry, "") == 0);
 }
 
 Trace read_trtexec_folder(const fs::path& folder) {
