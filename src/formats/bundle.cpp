@@ -14,9 +14,9 @@ constexpr std::string_view kMark{"BUNDLE\x01\x00", 8};
 void read_section(JsonReader& json, const std::string& name, ByteReader data, Metadata& metadata) {
   std::int64_t offset = 0;
   std::int64_t size = 0;
-  json.object([&](const std::string& key) {
-    if (key != "offset" && key != "size") return json.skip();
-    (key == "offset" ? offset : size) = json.integer();
+  json.members({
+      {"offset", [&] { offset = json.integer(); }},
+      {"size", [&] { size = json.integer(); }},
   });
   const std::string what = "section " + quote(name);
   data.seek(offset, what);

@@ -89,6 +89,16 @@ void JsonReader::object(const std::function<void(const std::string&)>& member) {
   });
 }
 
+void JsonReader::members(
+    std::initializer_list<std::pair<std::string_view, std::function<void()>>> readers) {
+  object([&](const std::string& key) {
+    for (const auto& [wanted, read] : readers) {
+      if (key == wanted) return read();
+    }
+    skip();
+  });
+}
+
 void JsonReader::array(const std::function<void()>& element) { sequence('[', ']', element); }
 
 std::string_view JsonReader::raw_string() {

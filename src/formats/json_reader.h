@@ -25,6 +25,8 @@ class JsonReader {
   // The callback must read or skip exactly one value.
   void object(const std::function<void(const std::string& key)>& member);
   void array(const std::function<void()>& element);
+  // An object: calls the reader that is listed for each key, and skips the other members.
+  void members(std::initializer_list<std::pair<std::string_view, std::function<void()>>> readers);
 
   std::string string();
   // What stands between the quotes, with escapes left as they are.

@@ -37,16 +37,10 @@ Entry read_entry(JsonReader& json, const std::string& name) {
   Entry entry{name};
   std::optional<Shape> shape;
   Shape offsets;
-  json.object([&](const std::string& key) {
-    if (key == "dtype") {
-      entry.type = json.string();
-    } else if (key == "shape") {
-      shape = json.integers();
-    } else if (key == "data_offsets") {
-      offsets = json.integers();
-    } else {
-      json.skip();
-    }
+  json.members({
+      {"dtype", [&] { entry.type = json.string(); }},
+      {"shape", [&] { shape = json.integers(); }},
+      {"data_offsets", [&] { offsets = json.integers(); }},
   });
   if (entry.type.empty() || !shape || offsets.size() != 2 || offsets[0] < 0 ||
       offsets[1] < offsets[0]) {

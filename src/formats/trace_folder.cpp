@@ -93,10 +93,7 @@ Record read_record(JsonReader& json, TensorFiles& files) {
 void require_known_version(const ByteReader& manifest) {
   JsonReader json(manifest);
   std::int64_t version = 0;
-  json.object([&](const std::string& key) {
-    if (key != "version") return json.skip();
-    version = json.integer();
-  });
+  json.members({{"version", [&] { version = json.integer(); }}});
   json.finish();
   if (version < 1) throw manifest.damaged("the manifest has no valid `version`");
   if (version > kTraceVersion) {
@@ -125,14 +122,10 @@ Trace read_trace_folder(const fs::path& folder) {
   Trace trace;
   TensorFiles files(folder);
   JsonReader json(manifest);
-  json.object([&](const std::string& key) {
-    if (key == "metadata") {
-      read_metadata(json, trace.metadata);
-    } else if (key == "tensors") {
-      json.array([&] { trace.records.push_back(read_record(json, files)); });
-    } else {
-      json.skip();
-    }
+  const auto add_record = [&] { trace.records.push_back(read_record(json, files)); };
+  json.members({
+      {"metadata", [&] { read_metadata(json, trace.metadata); }},
+      {"tensors", [&] { json.array(add_record); }},
   });
   return trace;
 }

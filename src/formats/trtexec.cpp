@@ -59,16 +59,11 @@ void add_numbered(const fs::path& file, Trace& trace) {
 void add_listed(JsonReader& json, const fs::path& summary, Trace& trace) {
   Binding entry;
   Metadata files;
-  json.object([&](const std::string& key) {
-    if (key == "name" || key == "type") {
-      (key == "name" ? entry.record.name : entry.type) = json.string();
-    } else if (key == "shape") {
-      entry.shape = json.integers();
-    } else if (key == "files") {
-      read_metadata(json, files);
-    } else {
-      json.skip();
-    }
+  json.members({
+      {"name", [&] { entry.record.name = json.string(); }},
+      {"type", [&] { entry.type = json.string(); }},
+      {"shape", [&] { entry.shape = json.integers(); }},
+      {"files", [&] { read_metadata(json, files); }},
   });
   // Raw files keep the engine's own type.
   if (files.contains("raw")) {
@@ -84,26 +79,18 @@ void add_listed(JsonReader& json, const fs::path& summary, Trace& trace) {
 
 void read_summary(const fs::path& summary, Trace& trace) {
   JsonReader json(ByteReader::open(summary));
-  json.object([&](const std::string& key) {
-    if (key != "tensors") return json.skip();
-    json.array([&] { add_listed(json, summary, trace); });
-  });
+  json.members({{"tensors", [&] { json.array([&] { add_listed(json, summary, trace); }); }}});
 }
 
 void add_exported(JsonReader& json, const std::string& origin, Trace& trace) {
   Record record{.role = Role::output, .origin = origin};
   std::optional<Shape> shape;
   std::vector<float> values;
-  json.object([&](const std::string& key) {
-    if (key == "name") {
-      record.name = json.string();
-    } else if (key == "dimensions") {
-      shape = parse_shape(json.string(), 'x');
-    } else if (key == "values") {
-      json.array([&] { values.push_back(static_cast<float>(json.number())); });
-    } else {
-      json.skip();
-    }
+  const auto add_value = [&] { values.push_back(static_cast<float>(json.number())); };
+  json.members({
+      {"name", [&] { record.name = json.string(); }},
+      {"dimensions", [&] { shape = parse_shape(json.string(), 'x'); }},
+      {"values", [&] { json.array(add_value); }},
   });
   double count = 1;
   double extent = 1;
