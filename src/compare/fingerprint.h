@@ -1,7 +1,6 @@
 // A few elements of a tensor, enough to tell cheaply which other tensor it resembles.
 #pragma once
 #include <array>
-#include <cstdint>
 
 #include "driftline/tensor.h"
 

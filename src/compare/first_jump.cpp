@@ -66,7 +66,8 @@ class StreamJudge {
   std::vector<PairResult> judge_all() {
     std::vector<PairResult> judgements(stream_.size());
     for (std::size_t i = 0; i < stream_.size(); ++i) {
-      const Status status = (judgements[i] = judge(i)).status;
+      judgements[i] = judge(i);
+      const Status status = judgements[i].status;
       if (status == Status::fault || status == Status::other_input) break;
       if (status != Status::bridged) take_in(stream_[i], status);
     }

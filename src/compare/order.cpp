@@ -7,6 +7,7 @@
 #include <compare>
 #include <limits>
 
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -94,8 +95,7 @@ Place place_of(const std::string& name) {
   const auto has = [&](std::string_view word) { return lower.find(word) != std::string::npos; };
   const auto numbered =
       std::ranges::find_if(place.tokens, [](const Token& token) { return token.number >= 0; });
-  const bool embeds =
-      std::ranges::find(place.tokens, kEmbeddingStage, &Token::stage) != place.tokens.end();
+  const bool embeds = contains(place.tokens, kEmbeddingStage, &Token::stage);
   const bool leads = embeds && numbered == place.tokens.end();
   place.tower = has("encoder") || has("vision") || (leads && !has("decoder")) ? 0 : 1;
   place.layer = leads ? -1 : std::numeric_limits<std::int64_t>::max();
@@ -107,8 +107,7 @@ Place place_of(const std::string& name) {
 }  // namespace
 
 bool is_input(const Record& record) {
-  return record.role == Role::input ||
-         std::ranges::find(kInputNames, record.name) != kInputNames.end();
+  return record.role == Role::input || contains(kInputNames, record.name);
 }
 
 std::vector<const Record*> in_execution_order(const Trace& trace) {

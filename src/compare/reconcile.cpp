@@ -140,8 +140,11 @@ void choose_joinings(RankGroup& ref, RankGroup& got) {
     for (const Joining& other : their_ways) {
       if (element_count(own.shape) != element_count(other.shape)) continue;
       const double distance = std::min(sample_distance(samples, got.samples(other)), kUnrelated);
-      if (distance < 0.9 * least)
-        std::tie(ref.joining, got.joining, least) = std::tuple(own, other, distance);
+      if (distance < 0.9 * least) {
+        ref.joining = own;
+        got.joining = other;
+        least = distance;
+      }
     }
   }
 }
@@ -216,8 +219,8 @@ void drop_other_tokens(Trace& reference, Trace& candidate, Notes& notes) {
   std::map<int, int> parted;  // by row: the step
   std::map<int, int> picked;
   const auto generated = std::ranges::find(reference.records, "generated_ids", &Record::name);
-  for (const Record& record :
-       generated != reference.records.end() ? candidate.records : std::vector<Record>()) {
+  for (const Record& record : candidate.records) {
+    if (generated == reference.records.end()) break;
     std::string_view name = record.name;
     const int row = take_number(name, "row_").value_or(-1);
     const Tensor& ids = generated->tensor;
@@ -242,9 +245,9 @@ void drop_other_tokens(Trace& reference, Trace& candidate, Notes& notes) {
              (record.role == Role::input && reference.metadata.contains("num_layers") !=
                                                 candidate.metadata.contains("num_layers"));
     });
-    for (Record& record : trace->records)
-      record.role =
-          record.name.ends_with(".length") && record.step == 0 ? Role::input : record.role;
+    for (Record& record : trace->records) {
+      if (record.name.ends_with(".length") && record.step == 0) record.role = Role::input;
+    }
   }
   for (const auto& [row, step] : parted)
     notes.push_back(

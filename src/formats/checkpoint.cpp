@@ -114,8 +114,9 @@ class Decoder {
     if (std::string_view(name) == "scales" && stored.shape.size() == 2)
       stored = permuted(stored, std::array{1, 0});
     std::vector<float> scales = Floats(stored).copy();
-    for (float& scale : stored.dtype == DType::u8 ? std::span(scales) : std::span<float>())
-      scale = std::ldexp(1.0F, static_cast<int>(scale) - 127);  // MX formats store an exponent
+    if (stored.dtype == DType::u8) {  // MX formats store an exponent
+      for (float& scale : scales) scale = std::ldexp(1.0F, static_cast<int>(scale) - 127);
+    }
     const std::int64_t height = stored.shape.empty() ? 1 : stored.shape[0];
     const std::int64_t width = stored.size() / height;
     if (height > rows_ || width > columns_) throw misfit(name);
@@ -262,8 +263,9 @@ Tensor Quantizer::apply(const Tensor& input) const {
 Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
   std::error_code ignored;
   const bool folder = fs::is_directory(path, ignored);
-  for (const fs::path& file : folder ? entries_of(path) : std::vector{path}) {
-    if (folder && file.extension() != ".safetensors") continue;
+  const auto is_shard = [](const fs::path& file) { return file.extension() == ".safetensors"; };
+  const std::vector<fs::path> files = folder ? entries_of(path, is_shard) : std::vector{path};
+  for (const fs::path& file : files) {
     for (Record& record : read_dump_file(ByteReader::open(file)).records) {
       const std::string last = record.name.substr(record.name.rfind('.') + 1);
       quantizes_cache_ |= last == "k_scale" || last == "kv_scale";
@@ -329,7 +331,8 @@ std::optional<StoredMatrix> Checkpoint::weight(const std::string& name, const Sh
 std::map<std::string, Tensor> Checkpoint::scales(const std::string& weight) const {
   std::map<std::string, Tensor> found;
   const Parts* parts = parts_of(weight);
-  for (const auto& [name, tensor] : parts != nullptr ? *parts : Parts()) {
+  if (parts == nullptr) return found;
+  for (const auto& [name, tensor] : *parts) {
     if (name.find("scale") != std::string::npos && tensor.size() > 0) found[name] = tensor;
   }
   return found;

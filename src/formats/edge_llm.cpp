@@ -13,6 +13,7 @@
 
 #include "formats/listing.h"
 #include "formats/readers.h"
+#include "trace/run.h"
 
 namespace driftline {
 namespace {
@@ -65,21 +66,20 @@ class FewLayers {
   }
 
  private:
-  [[nodiscard]] Error damaged(const std::string& what) const { return file_.damaged(what); }
-
   [[nodiscard]] std::vector<std::int64_t> lengths_of(int number, const Round& round) const {
     std::vector<std::int64_t> lengths;
     if (const auto given = round.others.find("context_lengths"); given != round.others.end()) {
       for (std::int64_t i = 0; i < given->second.size(); ++i) {
         const double length = given->second.at(i);
         if (!(length >= 0 && length < std::numeric_limits<int>::max()))
-          throw damaged(fmt::format("round {} has a context length of {}", number, length));
+          throw file_.damaged(fmt::format("round {} has a context length of {}", number, length));
         lengths.push_back(static_cast<std::int64_t>(length));
       }
       return lengths;
     }
     if (!mask_ || mask_->shape.size() != 2 || mask_->size() == 0)
-      throw damaged(fmt::format("round {} has no `context_lengths` or `attention_mask`", number));
+      throw file_.damaged(
+          fmt::format("round {} has no `context_lengths` or `attention_mask`", number));
     lengths.assign(mask_->shape[0], number);
     for (std::int64_t i = 0; i < mask_->size(); ++i)
       lengths[i / mask_->shape[1]] += mask_->at(i) != 0 ? 1 : 0;
@@ -88,17 +88,14 @@ class FewLayers {
 
   [[nodiscard]] Tensor row_of(const Tensor& tensor, std::int64_t row) const {
     if (tensor.shape.empty() || row >= tensor.shape[0])
-      throw damaged(fmt::format("a tensor of {} lacks row {}", describe(tensor.shape), row));
-    Tensor view = sliced(tensor, 0, row, 1);
-    view.shape.erase(view.shape.begin());
-    view.strides.erase(view.strides.begin());
-    return view;
+      throw file_.damaged(fmt::format("a tensor of {} lacks row {}", describe(tensor.shape), row));
+    return taken(tensor, 0, row);
   }
 
   // The engine's valid tokens come first, and the golden's last.
   [[nodiscard]] Tensor valid(const Tensor& cache, std::int64_t length, bool first) const {
     if (cache.shape.size() != 3 || (first && length > cache.shape[1])) {
-      throw damaged(
+      throw file_.damaged(
           fmt::format("a cache of {} cannot hold {} tokens", describe(cache.shape), length));
     }
     length = std::min(length, cache.shape[1]);
@@ -114,7 +111,8 @@ class FewLayers {
 
   // Which sequence each row is. No id is stored, but once some have ended, the cache tells.
   std::vector<Row*> follow(const Round& round, const std::vector<std::int64_t>& lengths) {
-    if (lengths.size() > rows_.size()) throw damaged("a round has more rows than the one before");
+    if (lengths.size() > rows_.size())
+      throw file_.damaged("a round has more rows than the one before");
     std::vector<Row> kept;
     for (std::int64_t row = 0; row < std::ssize(lengths); ++row) {
       const std::optional<Tensor> keys = keys_of(round, row);

@@ -1,4 +1,5 @@
 #include "formats/pickle.h"
+#include "support/lists.h"
 
 #include <fmt/format.h>
 
@@ -151,7 +152,7 @@ class Machine {
     if (node.kind != Kind::sequence && node.kind != Kind::dictionary) {
       throw in_.damaged("the pickle adds items to something that holds none");
     }
-    node.items.insert(node.items.end(), items.begin(), items.end());
+    append(node.items, items);
     return true;
   }
 
@@ -165,7 +166,7 @@ class Machine {
     const Pickle::Node& function = pickle_.nodes[parts[0]];
     if (function.kind != Kind::global) refuse("the result of another call");
     if (function.text == "collections.OrderedDict") return push({Kind::dictionary});
-    if (std::ranges::find(kHarmless, function.text) == kHarmless.end()) refuse(function.text);
+    if (!contains(kHarmless, function.text)) refuse(function.text);
     return push(
         {.kind = Kind::call, .text = function.text, .items = pickle_.nodes[parts[1]].items});
   }

@@ -9,6 +9,7 @@
 #include "formats/pickle.h"
 #include "formats/readers.h"
 #include "formats/zip.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -50,7 +51,7 @@ class Archive {
   Trace read() {
     const auto order = members_.find("/byteorder");
     if (order != members_.end() && order->second.rest().starts_with("big")) {
-      throw damaged("the tensors are big-endian").help("save them as safetensors instead");
+      throw file_.damaged("the tensors are big-endian").help("save them as safetensors instead");
     }
     pickle_ = read_pickle(member(std::string(kPickleName)));
     for (const Node& node : pickle_.nodes) visits_ += 4 * node.items.size();
@@ -59,24 +60,22 @@ class Archive {
   }
 
  private:
-  [[nodiscard]] Error damaged(const std::string& what) const { return file_.damaged(what); }
-
   [[nodiscard]] const ByteReader& member(const std::string& name) const {
     const auto found = members_.find(name);
-    if (found == members_.end()) throw damaged("the archive lacks " + quote(name.substr(1)));
+    if (found == members_.end()) throw file_.damaged("the archive lacks " + quote(name.substr(1)));
     return found->second;
   }
 
   [[nodiscard]] const Node& item(const Node& node, std::size_t index, Kind kind) const {
     if (index >= node.items.size() || pickle_.nodes[node.items[index]].kind != kind) {
-      throw damaged("a tensor is not described as torch.save describes one");
+      throw file_.damaged("a tensor is not described as torch.save describes one");
     }
     return pickle_.nodes[node.items[index]];
   }
 
   [[nodiscard]] Shape sizes(const Node& node) const {
     if (node.items.size() > kMaxRank) {
-      throw damaged(fmt::format("a tensor has more than {} axes", kMaxRank));
+      throw file_.damaged(fmt::format("a tensor has more than {} axes", kMaxRank));
     }
     Shape shape;
     for (std::size_t i = 0; i < node.items.size(); ++i)
@@ -100,9 +99,9 @@ class Archive {
       last += (tensor.shape[axis] - 1.0L) * tensor.strides[axis];
       bytes *= std::max<std::int64_t>(tensor.shape[axis], 1);
     }
-    const bool empty = std::ranges::count(tensor.shape, 0) > 0;
+    const bool empty = contains(tensor.shape, 0);
     if (!valid || bytes > (empty ? 0x1p58L : room_) || (!empty && last >= held)) {
-      throw damaged(fmt::format("tensor {} does not fit its storage", quote(name)))
+      throw file_.damaged(fmt::format("tensor {} does not fit its storage", quote(name)))
           .note(fmt::format("it is {}, over {} bytes", describe(tensor), storage.size()));
     }
     room_ -= tensor.bytes();
@@ -142,7 +141,7 @@ class Archive {
 
   void visit(const Node& node, const std::string& name, int depth) {
     if (depth > kDeepest || name.size() > kLongestName || visits_-- == 0) {
-      throw damaged("the pickle nests too deeply, or repeats its parts too often");
+      throw file_.damaged("the pickle nests too deeply, or repeats its parts too often");
     }
     const std::string prefix = name.empty() ? name : name + ".";
     if (node.kind == Kind::call) visit_call(node, name, depth);

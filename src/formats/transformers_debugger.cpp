@@ -54,7 +54,8 @@ class Tree {
         path.erase(0, root ? path.size() : path.find('.') + 1);  // the model's class
       } else if (key == "inputs") {
         read_tensors(root ? "" : path + ".inputs", trace_.records);
-        for (Record& record : root ? std::span(trace_.records) : std::span<Record>()) {
+        if (!root) return;
+        for (Record& record : trace_.records) {
           record.role = Role::input;
           record.name.erase(0, 1);
         }

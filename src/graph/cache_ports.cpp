@@ -35,11 +35,6 @@ std::vector<std::string> stem(const std::string& name) {
   return words;
 }
 
-bool is_signal(const Port& port) {
-  const auto dtype = dtype_of(port.type);
-  return dtype && is_float(*dtype) && port.name.find("mask") == std::string::npos;
-}
-
 // Lengths may differ along one axis, since a cache grows.
 bool could_feed(const Port& output, const Port& input) {
   if (output.type != input.type || output.name.ends_with("logits")) return false;

@@ -7,6 +7,7 @@
 #include "graph/flow.h"
 #include "graph/lower.h"
 #include "graph/operators.h"
+#include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
@@ -71,9 +72,7 @@ class Rewriter {
 std::vector<Attribute> attributes_without(const Node& node,
                                           std::initializer_list<std::string_view> names) {
   std::vector<Attribute> kept = node.attributes;
-  std::erase_if(kept, [&](const Attribute& held) {
-    return std::ranges::find(names, held.name) != names.end();
-  });
+  std::erase_if(kept, [&](const Attribute& held) { return contains(names, held.name); });
   return kept;
 }
 
@@ -107,79 +106,70 @@ int expand(const Node& node, Rewriter& out) {
     return node.input(7).empty() ? 0 : 7;
   }
   if (node.op == "MatMulIntegerToFloat") {
-    const std::string product =
+    const std::string matmul =
         out.add("MatMul", {out.dequantized(node.input(0), node.input(2), node.input(4), -1),
                            out.dequantized(node.input(1), node.input(3), node.input(5), -1)});
-    if (!node.input(6).empty()) out.add("Add", {product, node.input(6)});
+    if (!node.input(6).empty()) out.add("Add", {matmul, node.input(6)});
     return 0;
   }
   return -1;
 }
 
-// Follows the integers that a quantizer makes through the nodes that only move them.
-class Bypass {
- public:
-  explicit Bypass(const Flow& flow) : flow_(flow) {}
-
-  // False if they reach anything that needs integers.
-  bool follow(const std::string& name, const Node& quantizer,
-              std::map<int, const Node*>& ends) const {
-    if (flow_.value(name).is_output) return false;
-    for (const int index : flow_.value(name).consumers) {
-      const Node& node = flow_.node(index);
-      const bool moves = node.op != "Concat" && (is_data_movement(node) ||
-                                                 is_one_of(node, {"MaxPool", "Gather", "Resize"}));
-      if (node.op == "DequantizeLinear" || node.op == "Cast") {
-        ends[index] = &quantizer;
-      } else if (!reads_only_shape(node)) {
-        const auto fits = [&](const std::string& made) {
-          return made.empty() || follow(made, quantizer, ends);
-        };
-        if (!moves || node.input(0) != name || !std::ranges::all_of(node.outputs, fits))
-          return false;
-      }
+// Follows the integers that a quantizer makes through the nodes that only move them. False if they
+// reach anything that needs integers.
+bool follow_integers(const Flow& flow, const std::string& name, const Node& quantizer,
+                     std::map<int, const Node*>& ends) {
+  if (flow.value(name).is_output) return false;
+  for (const int index : flow.value(name).consumers) {
+    const Node& node = flow.node(index);
+    const bool moves = node.op != "Concat" &&
+                       (is_data_movement(node) || is_one_of(node, {"MaxPool", "Gather", "Resize"}));
+    if (node.op == "DequantizeLinear" || node.op == "Cast") {
+      ends[index] = &quantizer;
+    } else if (!reads_only_shape(node)) {
+      const auto fits = [&](const std::string& made) {
+        return made.empty() || follow_integers(flow, made, quantizer, ends);
+      };
+      if (!moves || node.input(0) != name || !std::ranges::all_of(node.outputs, fits)) return false;
     }
-    return true;
   }
+  return true;
+}
 
-  // Quantizers drop a ReLU, or ReLU6, whose bounds their range already enforces.
-  void pass_through(const Node& node, Rewriter& out) const {
-    std::string value = out.add("Identity", {node.input(0)});
-    const Node* maker = flow_.producer(node.input(0));
-    const auto range = quantizer_range(flow_, node);
-    if (range && range->low == 0 && maker != nullptr &&
-        (matmul_count(*maker) == 1 || maker->op == "Add")) {
-      value = out.add("Relu", {value});
-      if (std::abs(range->high - 6) < 1e-3)
-        out.add("Min", {value, out.constant(DType::f32, {}, {6})});
-    }
-    out.finish();
+// Quantizers drop a ReLU, or ReLU6, whose bounds their range already enforces.
+void skip_quantizer(const Flow& flow, const Node& node, Rewriter& out) {
+  std::string value = out.add("Identity", {node.input(0)});
+  const Node* maker = flow.producer(node.input(0));
+  const auto range = quantizer_range(flow, node);
+  if (range && range->low == 0 && maker != nullptr &&
+      (matmul_count(*maker) == 1 || maker->op == "Add")) {
+    value = out.add("Relu", {value});
+    if (std::abs(range->high - 6) < 1e-3)
+      out.add("Min", {value, out.constant(DType::f32, {}, {6})});
   }
+  out.finish();
+}
 
-  // What the node does to a value that was never rounded: nothing, if its scale is the quantizer's.
-  void undo(const Node& node, const Node& quantizer, Rewriter& out) const {
-    const auto same = [&](std::size_t position) {
-      const Constant* ours = flow_.constant(node.input(position));
-      const Constant* theirs = flow_.constant(quantizer.input(position));
-      return node.input(position) == quantizer.input(position) ||
-             (ours != nullptr && theirs != nullptr && ours->data == theirs->data);
-    };
-    const bool dynamic = quantizer.op == "DynamicQuantizeLinear";
-    std::string value = out.add("Identity", {node.input(0)});
-    if (!dynamic && (node.op == "Cast" || !same(1) || !same(2))) {
-      value = out.add("Div", {value, quantizer.input(1)});
-      if (!quantizer.input(2).empty())
-        value = out.add("Add", {value, out.as_float(quantizer.input(2))});
-      if (!node.input(2).empty()) value = out.add("Sub", {value, out.as_float(node.input(2))});
-    }
-    if (node.op != "Cast" && (dynamic || !same(1) || !same(2)))
-      out.add("Mul", {value, node.input(1)});
-    out.finish();
+// What the node does to a value that was never rounded: nothing, if its scale is the quantizer's.
+void skip_dequantizer(const Flow& flow, const Node& node, const Node& quantizer, Rewriter& out) {
+  const auto same = [&](std::size_t position) {
+    const Constant* actual = flow.constant(node.input(position));
+    const Constant* expected = flow.constant(quantizer.input(position));
+    return node.input(position) == quantizer.input(position) ||
+           (actual != nullptr && expected != nullptr && actual->data == expected->data);
+  };
+  const bool dynamic = quantizer.op == "DynamicQuantizeLinear";
+  std::string value = out.add("Identity", {node.input(0)});
+  if (!dynamic && (node.op == "Cast" || !same(1) || !same(2))) {
+    value = out.add("Div", {value, quantizer.input(1)});
+    if (!quantizer.input(2).empty())
+      value = out.add("Add", {value, out.as_float(quantizer.input(2))});
+    if (!node.input(2).empty()) value = out.add("Sub", {value, out.as_float(node.input(2))});
   }
-
- private:
-  const Flow& flow_;
-};
+  if (node.op != "Cast" && (dynamic || !same(1) || !same(2)))
+    out.add("Mul", {value, node.input(1)});
+  out.finish();
+}
 
 }  // namespace
 
@@ -236,7 +226,6 @@ void use_float_kernels(Model& model) {
 void bypass_quantizers(Model& model) {
   const Model original = model;
   const Flow flow(original);
-  const Bypass bypass(flow);
   std::map<int, const Node*> ends;  // the nodes that turn bypassed integers back into floats
   model.graph.nodes.clear();
   for (const int index : flow.live()) {
@@ -244,16 +233,16 @@ void bypass_quantizers(Model& model) {
     Rewriter out(model.graph, node);
     std::map<int, const Node*> own;
     const bool quantizer = is_one_of(node, {"QuantizeLinear", "DynamicQuantizeLinear"});
-    if (quantizer && bypass.follow(node.outputs[0], node, own)) {
+    if (quantizer && follow_integers(flow, node.outputs[0], node, own)) {
       ends.merge(own);
-      bypass.pass_through(node, out);
+      skip_quantizer(flow, node, out);
       // A dynamic quantizer's scale becomes 1, and its zero point 0.
       for (std::size_t i = 1; i < node.outputs.size(); ++i) {
         model.graph.constants[node.outputs[i]] =
             Constant::from(make_tensor({}, {i == 1 ? 1.0F : 0.0F}));
       }
     } else if (ends.contains(index)) {
-      bypass.undo(node, *ends[index], out);
+      skip_dequantizer(flow, node, *ends[index], out);
     } else {
       model.graph.nodes.push_back(node);
     }

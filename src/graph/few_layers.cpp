@@ -7,6 +7,7 @@
 #include "driftline/error.h"
 #include "graph/operators.h"
 #include "graph/stored_weights.h"
+#include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
@@ -63,9 +64,7 @@ std::vector<std::string> followers(const Flow& flow, int first) {
   std::vector<std::string> found{flow.node(first).outputs[0]};
   for (const int index : flow.live()) {
     const Node& node = flow.node(index);
-    const auto is_found = [&](const std::string& name) {
-      return std::ranges::count(found, name) > 0;
-    };
+    const auto is_found = [&](const std::string& name) { return contains(found, name); };
     if (index > first && flow.value(node.outputs[0]).basis == Basis::activation &&
         flow.value(node.outputs[0]).level == flow.value(found[0]).level &&
         std::ranges::any_of(node.inputs, is_found))

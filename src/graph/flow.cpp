@@ -8,20 +8,12 @@
 #include "graph/operators.h"
 
 namespace driftline::onnx {
-namespace {
-
-Basis input_basis(const Port& input) {
-  const auto dtype = dtype_of(input.type);
-  const bool signal = dtype && is_float(*dtype) && input.name.find("mask") == std::string::npos;
-  return signal ? Basis::activation : Basis::side;
-}
-
-}  // namespace
 
 Flow::Flow(const Model& model) : model_(&model) {
   const Graph& graph = model.graph;
   for (const auto& [name, constant] : graph.constants) values_[name] = {};
-  for (const Port& input : graph.inputs) values_[input.name].basis = input_basis(input);
+  for (const Port& input : graph.inputs)
+    values_[input.name].basis = is_signal(input) ? Basis::activation : Basis::side;
   const auto require = [&](const std::string& name) {
     if (has(name)) return;
     throw Error("the graph reads `" + name + "`, which nothing makes")
@@ -33,13 +25,11 @@ Flow::Flow(const Model& model) : model_(&model) {
       values_[output].producer = static_cast<int>(reads_.size());
     reads_.push_back(node.reads());
   }
-  std::vector<std::string> outputs;
   for (const Port& output : graph.outputs) {
     require(output.name);
     values_[output.name].is_output = true;
-    outputs.push_back(output.name);
   }
-  live_ = ancestors(outputs, [&](const std::string& name) {
+  live_ = ancestors(names_of(graph.outputs), [&](const std::string& name) {
     require(name);
     return false;
   });

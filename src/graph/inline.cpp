@@ -11,6 +11,7 @@
 #include "driftline/error.h"
 #include "graph/operators.h"
 #include "graph/read.h"
+#include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
@@ -28,7 +29,8 @@ Graph instantiate(const Graph& graph, const std::string& prefix, Names names,
   for (Port& input : copy.inputs)
     input.name = names.try_emplace(input.name, prefix + input.name).first->second;
   for (const auto& [name, constant] : graph.constants) {
-    copy.constants[names[name] = prefix + name] = constant;
+    names[name] = prefix + name;
+    copy.constants[prefix + name] = constant;
   }
   for (Node node : graph.nodes) {
     std::ranges::for_each(node.inputs, rename);
@@ -49,7 +51,9 @@ Graph instantiate(const Graph& graph, const std::string& prefix, Names names,
     }
     node.attributes = attributes;
     for (std::string& output : node.outputs) {
-      if (!output.empty()) output = names[output] = prefix + output;
+      if (output.empty()) continue;
+      names[output] = prefix + output;
+      output = prefix + output;
     }
     if (!node.name.empty()) node.name = prefix + node.name;
     copy.nodes.push_back(std::move(node));
@@ -67,14 +71,12 @@ std::vector<std::string> splice(const Graph& body, const std::string& prefix,
     names[body.inputs[i].name] = i < inputs.size() ? inputs[i] : "";
   }
   Graph copy = instantiate(body, prefix, names, arguments);
-  into.nodes.insert(into.nodes.end(), copy.nodes.begin(), copy.nodes.end());
+  append(into.nodes, copy.nodes);
   into.constants.merge(copy.constants);
   if (into.nodes.size() > kMaxNodes) {
     throw Error(fmt::format("the model has more than {} nodes once inlined", kMaxNodes));
   }
-  std::vector<std::string> outputs;
-  for (const Port& output : copy.outputs) outputs.push_back(output.name);
-  return outputs;
+  return names_of(copy.outputs);
 }
 
 void connect(const std::vector<std::string>& from, const Node& replaced, Graph& into) {
@@ -102,7 +104,7 @@ void expand_calls(Graph& graph, const std::vector<Function>& functions, int dept
       continue;
     }
     std::vector<Attribute> arguments = node.attributes;
-    arguments.insert(arguments.end(), called->defaults.begin(), called->defaults.end());
+    append(arguments, called->defaults);
     Graph body;
     const auto outputs = splice(called->body, node.label() + "/", node.inputs, arguments, body);
     expand_calls(body, functions, depth + 1);
@@ -142,7 +144,7 @@ class Opener {
       checked = origin(state[0]);
       const std::string prefix = fmt::format("{}[{}]/", node_.label(), count);
       std::vector<std::string> inputs{add_scalar(prefix, DType::i64, count)};
-      inputs.insert(inputs.end(), state.begin(), state.end());
+      append(inputs, state);
       const auto outputs = splice(repeated, prefix, inputs, {}, model_.graph);
       if (outputs.size() < state.size()) return false;
       scans.resize(outputs.size() - state.size());
@@ -257,7 +259,7 @@ Model join_models(std::vector<ChainedModel> chain) {
           .help("export every stage at one opset");
     }
     joined.ir_version = std::max(joined.ir_version, model.ir_version);
-    joined.files.insert(joined.files.end(), model.files.begin(), model.files.end());
+    append(joined.files, model.files);
     std::vector<std::string> inputs;
     for (const Port& input : model.graph.inputs) {
       if (made.try_emplace(input.name, input.name).second) joined.graph.inputs.push_back(input);

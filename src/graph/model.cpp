@@ -202,4 +202,9 @@ bool fits(const Shape& shape, const Port& port) {
          });
 }
 
+bool is_signal(const Port& port) {
+  const auto dtype = dtype_of(port.type);
+  return dtype && is_float(*dtype) && port.name.find("mask") == std::string::npos;
+}
+
 }  // namespace driftline::onnx

@@ -1,7 +1,6 @@
 // An ONNX model in memory. Copies share the weights, which stay mapped.
 #pragma once
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
@@ -110,6 +109,9 @@ std::vector<std::string> names_of(const std::vector<Port>& ports);
 
 // Whether the rank and sizes are ones that the port allows.
 bool fits(const Shape& shape, const Port& port);
+
+// Whether the port carries activations: floats that are not a mask.
+bool is_signal(const Port& port);
 
 // A Constant node that holds a tensor is read as an initializer.
 struct Graph {

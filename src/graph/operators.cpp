@@ -1,4 +1,5 @@
 #include "graph/operators.h"
+#include "support/lists.h"
 
 #include <algorithm>
 #include <unordered_set>
@@ -30,7 +31,7 @@ void add_nodes(const Graph& graph, std::unordered_set<std::string>& data,
 }  // namespace
 
 bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops) {
-  return std::ranges::find(ops, node.op) != ops.end();
+  return contains(ops, node.op);
 }
 
 bool is_data_movement(const Node& node) {

@@ -171,39 +171,18 @@ class ModelReader {
     if (++nodes_ > kMaxNodes) field.fail(fmt::format("it has more than {} nodes", kMaxNodes));
     Node node;
     for (Reader in = field.message(); in.next();) {
-      switch (in.field()) {
-        case 1:
-          node.inputs.push_back(in.text());
-          break;
-        case 2:
-          node.outputs.push_back(in.text());
-          break;
-        case 3:
-          node.name = in.text();
-          break;
-        case 4:
-          node.op = in.text();
-          break;
-        case 5:
-          node.attributes.push_back(read_attribute(in.message()));
-          break;
-        case 6:  // a doc string
-          break;
-        case 7:
-          node.domain = in.bytes() == "ai.onnx" ? "" : in.text();
-          break;
-        case 8:
-          node.overload = in.text();
-          break;
-        case 9:
-          if (const auto [key, value] = read_entry(in.message());
-              key == "pkg.torch.onnx.name_scopes") {
-            node.scope = innermost_scope(value);
-          }
-          break;
-        default:
-          node.other_fields += in.verbatim();
+      if (in.field() == 1) node.inputs.push_back(in.text());
+      if (in.field() == 2) node.outputs.push_back(in.text());
+      if (in.field() == 3) node.name = in.text();
+      if (in.field() == 4) node.op = in.text();
+      if (in.field() == 5) node.attributes.push_back(read_attribute(in.message()));
+      if (in.field() == 7) node.domain = in.bytes() == "ai.onnx" ? "" : in.text();
+      if (in.field() == 8) node.overload = in.text();
+      if (in.field() == 9) {
+        const auto [key, value] = read_entry(in.message());
+        if (key == "pkg.torch.onnx.name_scopes") node.scope = innermost_scope(value);
       }
+      if (in.field() > 9) node.other_fields += in.verbatim();  // 6, a doc string, is dropped
     }
     if (node.outputs.empty()) field.fail("a node has no output");
     const Attribute* value = node.op == "Constant" ? node.attribute("value") : nullptr;

@@ -7,6 +7,7 @@
 
 #include "driftline/error.h"
 #include "graph/operators.h"
+#include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
@@ -107,7 +108,7 @@ class Finder {
         } else {
           weight.computed_on |=
               !is_data_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
-          waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
+          append(waiting, node.outputs);
         }
       }
     }

@@ -71,7 +71,8 @@ std::string encode_entry(std::string_view key, std::string_view value) {
 
 Pieces encode_constant(const std::string& name, const Constant& constant, const Placer& place) {
   Pieces pieces;
-  std::string& out = pieces.tail() = constant.other_fields;
+  std::string& out = pieces.tail();
+  out = constant.other_fields;
   for (const std::int64_t size : constant.shape) put_integer(out, 1, size);
   put_integer(out, 2, constant.type);
   put_bytes(out, 8, name);

@@ -8,6 +8,7 @@
 
 #include "driftline/error.h"
 #include "support/files.h"
+#include "support/lists.h"
 #include "support/process.h"
 #include "support/text.h"
 
@@ -74,8 +75,7 @@ void require_keys(const Json& table, std::initializer_list<std::string_view> kno
   const std::string help = "the keys are " + listed(names, names.size());
   if (!table.is_object()) throw Error("expected a table").at(where).help(help);
   for (const auto& [key, value] : table.items()) {
-    if (std::ranges::find(known, key) == known.end())
-      throw Error("unknown key `" + key + "`").at(where).help(help);
+    if (!contains(known, key)) throw Error("unknown key `" + key + "`").at(where).help(help);
   }
 }
 

@@ -1,11 +1,14 @@
 #include "driftline/tensor.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstring>
 #include <new>
 #include <utility>
 
 #include "driftline/error.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -83,7 +86,7 @@ void widen_by_table(const Tensor& from, const std::vector<float>& table, std::by
 
 std::int64_t Tensor::size() const {
   std::int64_t count = 1;
-  if (std::ranges::find(shape, 0) != shape.end()) return 0;
+  if (contains(shape, 0)) return 0;
   for (const std::int64_t extent : shape) count *= extent;
   return count;
 }
@@ -120,7 +123,7 @@ std::int64_t element_count(const Shape& shape) {
     }
     product *= std::max<std::int64_t>(extent, 1);
   }
-  return std::ranges::find(shape, 0) == shape.end() ? product : 0;
+  return contains(shape, 0) ? 0 : product;
 }
 
 Shape squeezed(Shape shape) {
@@ -149,14 +152,7 @@ std::span<const std::byte> memory_of(const Tensor& tensor) {
   return {tensor.data, static_cast<std::size_t>(elements * dtype_bytes(tensor.dtype))};
 }
 
-std::string describe(const Shape& shape) {
-  std::string text = "[";
-  for (const std::int64_t extent : shape) {
-    if (text.size() > 1) text += ", ";
-    text += std::to_string(extent);
-  }
-  return text + "]";
-}
+std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string describe(const Tensor& tensor) {
   return std::string(dtype_name(tensor.dtype)) + " " + describe(tensor.shape);

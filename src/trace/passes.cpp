@@ -7,6 +7,7 @@
 #include <set>
 
 #include "driftline/error.h"
+#include "support/lists.h"
 
 namespace driftline {
 
@@ -44,7 +45,7 @@ std::vector<ForwardPass> passes_of(std::span<const Record* const> records, std::
     if (same == step.end()) {
       passes.push_back(std::move(pass));
     } else {
-      same->records.insert(same->records.end(), pass.records.begin(), pass.records.end());
+      append(same->records, pass.records);
     }
   }
   return passes;

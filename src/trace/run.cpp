@@ -7,7 +7,6 @@
 #include "support/files.h"
 
 namespace driftline {
-
 namespace {
 
 std::vector<Tensor>& rows_on(Source& source, int rank) {

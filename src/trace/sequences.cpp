@@ -1,7 +1,5 @@
 #include "trace/sequences.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <set>
 #include <utility>
