@@ -59,7 +59,7 @@ std::string table_of(const TraceComparison& comparison) {
       "\n" + fmt::format(kRow, "status", "error", "explained", "cosine", "max abs", "tensor");
   for (std::size_t i = 0; i < comparison.measurements.size(); ++i) {
     const Measurement& measured = comparison.measurements[i];
-    const PairResult& judgement = comparison.judgements[i];
+    const PairResult& judgement = comparison.results[i];
     const bool known = measured.fit != Fit::none;
     const bool judged = known && judgement.status != Status::downstream;
     std::string name = label_of(*measured.pair.reference);
@@ -88,7 +88,7 @@ int run_compare(const CompareArguments& arguments, const CommonOptions& common) 
   if (!common.html.empty()) chart_comparison(comparison);
   Json more = {{"tensors", Json::array()}};
   for (std::size_t i = 0; !common.json.empty() && i < comparison.measurements.size(); ++i)
-    more["tensors"].push_back(pair_json(comparison.measurements[i], comparison.judgements[i]));
+    more["tensors"].push_back(pair_json(comparison.measurements[i], comparison.results[i]));
   write_reports({comparison.report}, std::move(more), common);
   return exit_code(comparison.report.verdict);
 }

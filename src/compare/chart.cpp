@@ -15,21 +15,21 @@ Standing standing_of(Status status) {
   return status == Status::doubtful ? Standing::doubtful : Standing::unjudged;
 }
 
-ChartPoint point_of(const Measurement& measured, const PairResult& ruling) {
+ChartPoint point_of(const Measurement& measured, const PairResult& result) {
   const Record& reference = *measured.pair.reference;
   const Record& candidate = *measured.pair.candidate;
   const std::string& module = reference.module.empty() ? candidate.module : reference.module;
   ChartPoint point{.module = module.empty() ? reference.name : module,
                    .operation = reference.operation,
                    .tensor = candidate.name,
-                   .standing = standing_of(ruling.status)};
+                   .standing = standing_of(result.status)};
   if (measured.fit == Fit::none) return point;
   point.accumulated = measured.error;
-  if (ruling.status != Status::downstream) point.floor = ruling.explained;
+  if (result.status != Status::downstream) point.floor = result.explained;
   return point;
 }
 
-void add_map(const Measurement& measured, const PairResult& ruling, Charts& charts) {
+void add_map(const Measurement& measured, const PairResult& result, Charts& charts) {
   const Record& reference = *measured.pair.reference;
   if (measured.fit != Fit::same_shape || reference.tensor.size() > kMostMapped ||
       charts.maps.size() == kMostMaps)
@@ -39,7 +39,7 @@ void add_map(const Measurement& measured, const PairResult& ruling, Charts& char
   if (!map) return;
   map->stream = reference.stream;
   map->step = reference.step;
-  map->point = point_of(measured, ruling);
+  map->point = point_of(measured, result);
   charts.maps.push_back(std::move(*map));
 }
 
@@ -54,16 +54,16 @@ void chart_comparison(TraceComparison& comparison) {
     if (charts.courses.empty() || charts.courses.back().stream != record.stream ||
         charts.courses.back().step != record.step)
       charts.courses.push_back({record.stream, record.step});
-    const ChartPoint& point = charts.courses.back().points.emplace_back(
-        point_of(measurements[i], comparison.judgements[i]));
+    const ChartPoint& point =
+        charts.courses.back().points.emplace_back(point_of(measurements[i], comparison.results[i]));
     if (!point.accumulated) continue;
     charts.steps.push_back({record.stream, point.module, record.step, *point.accumulated});
     if (point.standing == Standing::fault || point.standing == Standing::doubtful)
-      add_map(measurements[i], comparison.judgements[i], charts);
+      add_map(measurements[i], comparison.results[i], charts);
     if (*point.accumulated > (largest ? measurements[*largest].error : 0)) largest = i;
   }
   if (charts.maps.empty() && largest)
-    add_map(measurements[*largest], comparison.judgements[*largest], charts);
+    add_map(measurements[*largest], comparison.results[*largest], charts);
 }
 
 }  // namespace driftline

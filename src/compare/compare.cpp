@@ -105,7 +105,7 @@ void judge(std::span<const Measurement> stream, const CompareOptions& options,
       evidence.faults.push_back(describe_jump(stream[i], judgements[i], last_agreeing, arithmetic));
     }
   }
-  comparison.judgements.insert(comparison.judgements.end(), judgements.begin(), judgements.end());
+  comparison.results.insert(comparison.results.end(), judgements.begin(), judgements.end());
 }
 
 bool has_streams(const Trace& trace) {
@@ -183,8 +183,7 @@ void add_notes(const Findings& findings, bool ordered, bool declared, TraceCompa
   if (!nonfinite.empty()) {
     report.warnings.push_back("both runs hold NaN or infinity in " + listed(nonfinite, 2));
   }
-  const auto bridged =
-      std::ranges::count(comparison.judgements, Status::bridged, &PairResult::status);
+  const auto bridged = std::ranges::count(comparison.results, Status::bridged, &PairResult::status);
   if (bridged > 0 && report.verdict == Verdict::pass) {
     report.warnings.push_back(fmt::format(
         "the runs differ in {} inside spans whose ends agree; --all marks each as bridged",

@@ -19,7 +19,7 @@ struct CompareOptions {
 struct TraceComparison {
   Report report;
   std::vector<Measurement> measurements;  // by stream, then in execution order
-  std::vector<PairResult> judgements;     // one for each measurement
+  std::vector<PairResult> results;        // one for each measurement
 };
 
 TraceComparison compare_traces(const Trace& reference, const Trace& candidate,

@@ -79,7 +79,7 @@ std::string describe_difference(const Measurement& measured) {
   return "error " + scientific(measured.error);
 }
 
-Finding describe_jump(const Measurement& measured, const PairResult& judgement,
+Finding describe_jump(const Measurement& measured, const PairResult& result,
                       const Measurement* last_agreeing, DType arithmetic) {
   const Record& reference = *measured.pair.reference;
   const Record& candidate = *measured.pair.candidate;
@@ -93,13 +93,13 @@ Finding describe_jump(const Measurement& measured, const PairResult& judgement,
   if (!reference.stream.empty()) fault.site.stream = reference.stream;
   if (reference.rank != 0) fault.parameters.push_back({"rank", {1.0 * reference.rank}});
   fault.arithmetic =
-      (judgement.incoming > 0 ? "incoming error plus " : "") + precision_name(arithmetic);
+      (result.incoming > 0 ? "incoming error plus " : "") + precision_name(arithmetic);
   fault.summary = describe_difference(measured);
   if (!measured.integers && std::isfinite(measured.error)) {
-    fault.summary = fmt::format("error jumps from {} to {}", scientific(judgement.incoming),
+    fault.summary = fmt::format("error jumps from {} to {}", scientific(result.incoming),
                                 scientific(measured.error));
     fault.error = measured.error;
-    fault.floor = judgement.explained;
+    fault.floor = result.explained;
   }
   fault.evidence = last_agreeing == nullptr ? "at or before this tensor, the first one compared"
                                             : fmt::format("after {}, the last to agree",
@@ -111,7 +111,7 @@ Finding describe_jump(const Measurement& measured, const PairResult& judgement,
     fault.evidence = fmt::format("from {}, which nothing resembles, to {}, which differs",
                                  label_of(*unpaired), label_of(reference));
   } else {
-    name_cause(measured, judgement.explained, fault);
+    name_cause(measured, result.explained, fault);
   }
   if (measured.pair.basis == PairedBy::value && fault.cause == Cause::unknown) {
     fault.evidence += "; paired by value, so an earlier unmatched tensor may hold it";

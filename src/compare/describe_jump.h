@@ -15,7 +15,7 @@ std::string describe_difference(const Measurement& measured);
 
 // `last_agreeing` is null or earlier in the same array. Nothing is rerun, so the cause is never
 // proven.
-Finding describe_jump(const Measurement& measured, const PairResult& judgement,
+Finding describe_jump(const Measurement& measured, const PairResult& result,
                       const Measurement* last_agreeing, DType arithmetic);
 
 }  // namespace driftline

@@ -64,14 +64,14 @@ class StreamJudge {
   }
 
   std::vector<PairResult> judge_all() {
-    std::vector<PairResult> judgements(stream_.size());
+    std::vector<PairResult> results(stream_.size());
     for (std::size_t i = 0; i < stream_.size(); ++i) {
-      judgements[i] = judge(i);
-      const Status status = judgements[i].status;
+      results[i] = judge(i);
+      const Status status = results[i].status;
       if (status == Status::fault || status == Status::other_input) break;
       if (status != Status::bridged) take_in(stream_[i], status);
     }
-    return judgements;
+    return results;
   }
 
  private:
@@ -148,10 +148,10 @@ class StreamJudge {
 
   // A span whose ends agree needs no match inside. A clear jump between tensors of one name and
   // shape is never excused: the dump's author chose to compare them.
-  [[nodiscard]] bool is_bridged(std::size_t index, const PairResult& judgement) const {
+  [[nodiscard]] bool is_bridged(std::size_t index, const PairResult& result) const {
     const Measurement& measured = stream_[index];
     if (measures_output(measured) || (measured.pair.basis == PairedBy::name &&
-                                      (judgement.status == Status::fault || measured.integers ||
+                                      (result.status == Status::fault || measured.integers ||
                                        measured.fit != Fit::same_shape))) {
       return false;
     }

@@ -44,7 +44,7 @@ struct PairResult {
 // store but do not add in.
 DType arithmetic_of(std::span<const Measurement> stream);
 
-// One judgement for each measurement of a stream, which must be in execution order. `declared`
+// One result for each measurement of a stream, which must be in execution order. `declared`
 // replaces arithmetic_of().
 std::vector<PairResult> judge_stream(std::span<const Measurement> stream,
                                      std::optional<DType> declared);

@@ -40,19 +40,20 @@ bool continues(const ForwardPass& pass) {
   return positions != nullptr && positions->size() > 0 && std::ranges::min(Floats(*positions)) > 0;
 }
 
-// A pass that continues pairs only if the one before it did: the same token may follow another.
-std::map<int, int> pair_steps(const std::vector<ForwardPass>& ref,
-                              const std::vector<ForwardPass>& got) {
+// Maps the candidate's steps to the reference's with the same tokens. A pass that reads a cache
+// pairs only if the one before it did, since the same token may follow another history.
+std::map<int, int> pair_steps(const std::vector<ForwardPass>& reference,
+                              const std::vector<ForwardPass>& candidate) {
   std::map<std::vector<float>, std::set<std::size_t>> free;
-  for (std::size_t i = 0; i < ref.size(); ++i) free[content_of(ref[i])].insert(i);
+  for (std::size_t i = 0; i < reference.size(); ++i) free[content_of(reference[i])].insert(i);
   std::map<int, int> steps;
   std::size_t expected = 0;
-  for (const ForwardPass& pass : got) {
+  for (const ForwardPass& pass : candidate) {
     std::set<std::size_t>& same = free[content_of(pass)];
     const auto found = continues(pass) ? same.find(expected) : same.begin();
-    expected = ref.size();
+    expected = reference.size();
     if (found == same.end()) continue;
-    steps[pass.step] = ref[*found].step;
+    steps[pass.step] = reference[*found].step;
     expected = *found + 1;
     same.erase(found);
   }
@@ -114,7 +115,7 @@ struct RankGroup {
 
 using Key = std::tuple<std::string, int, std::string, int>;  // stream, step, name, use
 
-// In the order in which the first rank that has each made it.
+// A trace's groups, in the order of their first records.
 struct Groups {
   std::vector<RankGroup> list;
   std::map<Key, std::size_t> index;
@@ -131,18 +132,20 @@ struct Groups {
   }
 };
 
-// Of unrelated readings the likeliest stays, so that a wrong tensor is still compared.
-void choose_joinings(RankGroup& ref, RankGroup& got) {
+// Picks the way of joining each side's ranks under which the two are closest. If none makes them
+// alike, the likeliest stays, so that a wrong tensor is still compared.
+void choose_joinings(RankGroup& reference, RankGroup& candidate) {
   double least = 3;
-  const std::vector<Joining> their_ways = got.ways();
-  for (const Joining& own : ref.ways()) {
-    const std::vector<float> samples = ref.samples(own);
-    for (const Joining& other : their_ways) {
-      if (element_count(own.shape) != element_count(other.shape)) continue;
-      const double distance = std::min(sample_distance(samples, got.samples(other)), kUnrelated);
+  const std::vector<Joining> candidate_ways = candidate.ways();
+  for (const Joining& way : reference.ways()) {
+    const std::vector<float> samples = reference.samples(way);
+    for (const Joining& other : candidate_ways) {
+      if (element_count(way.shape) != element_count(other.shape)) continue;
+      const double distance =
+          std::min(sample_distance(samples, candidate.samples(other)), kUnrelated);
       if (distance < 0.9 * least) {
-        ref.joining = own;
-        got.joining = other;
+        reference.joining = way;
+        candidate.joining = other;
         least = distance;
       }
     }

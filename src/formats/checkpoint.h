@@ -18,7 +18,7 @@ struct Quantizer {
   double scale = 0;  // what one stored unit stands for; 0 if it is worked out from each input
   std::vector<float> smoothing;  // factors by channel that come first, and that the weight undoes
 
-  // `input` as the engine's product sees it.
+  // `input` as the engine's matmul sees it.
   [[nodiscard]] Tensor apply(const Tensor& input) const;
 };
 
@@ -33,7 +33,7 @@ class Checkpoint {
   // A folder of safetensors files, or one such file. Throws Error if it is neither.
   explicit Checkpoint(const std::filesystem::path& path);
 
-  // What stands for the reference's weight of that name and shape; empty if nothing does. The scale
+  // The stored form of the reference's weight of that name and shape, if there is one. The scale
   // named `without`, such as "weight_scale", is left out. Throws Error if its parts do not fit.
   [[nodiscard]] std::optional<StoredMatrix> weight(const std::string& name, const Shape& shape,
                                                    std::string_view without = "") const;

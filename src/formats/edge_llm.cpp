@@ -109,7 +109,8 @@ class FewLayers {
     return std::nullopt;
   }
 
-  // Which sequence each row is. No id is stored, but once some have ended, the cache tells.
+  // The sequence in each row, or null if it did not grow. No id is stored, so once some sequences
+  // have ended, the rest are recognised by their cached keys.
   std::vector<Row*> follow(const Round& round, const std::vector<std::int64_t>& lengths) {
     if (lengths.size() > rows_.size())
       throw file_.damaged("a round has more rows than the one before");

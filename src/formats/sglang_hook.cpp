@@ -62,7 +62,8 @@ bool follows_the_model(const Record& record) {
 void read_process(const Process& process, Trace& trace) {
   for (const fs::path& file : entries_of(process.folder, is_pass)) {
     Trace pass = read_torch(ByteReader::open(file));
-    // Releases write a pass before its model returns, so what follows opens the next file.
+    // Released versions write a pass's file before the model returns, so its last outputs land at
+    // the start of the next file.
     bool late = true;
     for (Record& record : pass.records) {
       record.module = hooked_module(record.name);

@@ -89,7 +89,7 @@ Record read_record(JsonReader& json, TensorFiles& files) {
   return record;
 }
 
-// A pass of its own, since a newer manifest may not parse as ours.
+// A pass of its own, since a newer manifest may have another layout.
 void require_known_version(const ByteReader& manifest) {
   JsonReader json(manifest);
   std::int64_t version = 0;

@@ -9,8 +9,8 @@
 namespace driftline::onnx {
 namespace {
 
-// The last product on the way to these values, or -1.
-int last_product(const Flow& flow, std::vector<std::string> names) {
+// The last matmul on the way to these values, or -1.
+int last_matmul(const Flow& flow, std::vector<std::string> names) {
   const auto is_end = [&](const std::string& name) {
     return name.empty() || flow.value(name).basis != Basis::activation;
   };
@@ -42,23 +42,23 @@ std::int64_t Attention::head_size(const Shape& of_queries) const {
 
 std::vector<Attention> find_attention(const Flow& flow) {
   std::vector<Attention> found;
-  std::map<int, int> owners;  // the attention that first read the keys that each node made
+  std::map<int, int> owners;  // by the node that makes keys: the first attention to read them
   for (const int index : flow.live()) {
     const Node& node = flow.node(index);
     Attention attention{index, node.input(0)};
     int keys = -1;
     if (node.op.ends_with("Attention")) {
       attention.heads = node.integer("num_heads", node.integer("q_num_heads", 1));
-      const bool packed = node.input(1).empty() && last_product(flow, {past_keys(node)}) < 0;
+      const bool packed = node.input(1).empty() && last_matmul(flow, {past_keys(node)}) < 0;
       if (packed) attention.heads += 2 * node.integer("kv_num_heads", 0);
-      if (matmul_count(node) == 2) keys = last_product(flow, {past_keys(node)});
+      if (matmul_count(node) == 2) keys = last_matmul(flow, {past_keys(node)});
       if (matmul_count(node) == 2 && !owners.contains(keys))
-        keys = last_product(flow, {node.input(1)});
-    } else if (const int scores = node.op == "Softmax" ? last_product(flow, node.inputs) : -1;
+        keys = last_matmul(flow, {node.input(1)});
+    } else if (const int scores = node.op == "Softmax" ? last_matmul(flow, node.inputs) : -1;
                scores >= 0 && flow.node(scores).op.find("MatMul") != std::string::npos &&
                flow.value(flow.node(scores).input(1)).basis == Basis::activation) {
       attention.queries = flow.node(scores).input(0);
-      keys = last_product(flow, {flow.node(scores).input(1)});
+      keys = last_matmul(flow, {flow.node(scores).input(1)});
     } else {
       continue;
     }

@@ -1,4 +1,4 @@
-// Finds the attentions of a graph, whether each is one fused node or a softmax between products.
+// Finds the attentions of a graph, whether each is one fused node or a softmax between matmuls.
 #pragma once
 #include <string>
 #include <vector>

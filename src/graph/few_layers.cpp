@@ -14,7 +14,8 @@ namespace {
 
 bool is_skip_norm(const Node& node) { return node.op.starts_with("Skip"); }
 
-// The tables that a fused attention reads are of rotations, unless it also projects.
+// The constants of a fused attention are rotary tables, not weights, unless it also projects q, k
+// and v.
 bool applies_weights(const Node& node) {
   return matmul_count(node) > 0 && (matmul_count(node) != 2 || !node.op.ends_with("Attention"));
 }
@@ -59,7 +60,7 @@ int sum_at_cut(const Flow& flow, const std::vector<int>& sums, const LayerCut& c
       .help("check that it is a port of this model, or leave out --layers");
 }
 
-// The values made from a node's result with no product between, in order.
+// The values made from a node's result with no matmul between, in order.
 std::vector<std::string> followers(const Flow& flow, int first) {
   std::vector<std::string> found{flow.node(first).outputs[0]};
   for (const int index : flow.live()) {
@@ -88,14 +89,15 @@ std::pair<int, Node> bridge(const Flow& flow, const std::vector<int>& sums, int 
     }
     return {sums.back(), to};
   }
-  // The layer's result is the follower that the next sum reads; the last layer has its twin.
-  const std::vector<std::string> ours = followers(flow, first);
-  const std::vector<std::string> theirs = followers(flow, sums.back());
-  for (std::size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i) {
-    if (std::ranges::find_first_of(flow.value(ours[i]).consumers, sums) !=
-        flow.value(ours[i]).consumers.end())
-      return {flow.value(theirs[i]).producer,
-              {.op = "Identity", .inputs = {ours[i]}, .outputs = {theirs[i]}}};
+  // The kept layer's result is the value after its sum that the next sum reads. It replaces the
+  // value at the same place after the last sum.
+  const std::vector<std::string> after_cut = followers(flow, first);
+  const std::vector<std::string> after_last = followers(flow, sums.back());
+  for (std::size_t i = 0; i < std::min(after_cut.size(), after_last.size()); ++i) {
+    if (std::ranges::find_first_of(flow.value(after_cut[i]).consumers, sums) !=
+        flow.value(after_cut[i]).consumers.end())
+      return {flow.value(after_last[i]).producer,
+              {.op = "Identity", .inputs = {after_cut[i]}, .outputs = {after_last[i]}}};
   }
   throw Error("cannot find the norm that ends a layer of the candidate").help("leave out --layers");
 }
@@ -125,7 +127,8 @@ Model first_layers(Model model, const LayerCut& cut) {
         whole.value(whole.node(index).outputs[0]).basis == Basis::activation)
       dropped.insert(index);
   }
-  // A sum may be followed by a reshape to sizes that its own layer measured; that goes too.
+  // The last sum may be followed by a reshape that takes its sizes from a dropped layer. The second
+  // attempt bridges past that.
   for (const bool direct : {cut.ends_in_sum, false}) {
     Model bridged = model;
     const auto [place, replacement] = bridge(whole, sums, first, direct);

@@ -9,7 +9,7 @@
 namespace driftline::onnx {
 
 struct LayerCut {
-  std::int64_t kept = 0;        // elements of weights in products, up to the end of the last layer
+  std::int64_t kept = 0;        // elements of weights in matmuls, up to the end of the last layer
   std::int64_t last_layer = 0;  // those of that layer alone
   bool ends_in_sum = true;      // false if a norm follows the sum inside each layer
 };

@@ -21,7 +21,7 @@ enum class Basis : std::uint8_t {
 
 namespace driftline::onnx {
 
-// A value's level is the number of matrix products on the longest path to it. Two graphs of one
+// A value's level is the number of matmuls on the longest path to it. Two graphs of one
 // model agree on levels however their nodes are named, ordered or fused, so levels keep a
 // candidate in step with its reference.
 struct ValueFlow {

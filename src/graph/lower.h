@@ -22,7 +22,7 @@ std::map<std::string, int> widen_floats(Model& model, bool round_outputs = false
 // What widen_floats renames a narrow constant to; a Cast from it takes the old name.
 inline std::string stored_name(const std::string& name) { return name + " (stored)"; }
 
-// Makes integer products into float ones on the same codes, so that no integer kernel runs.
+// Makes integer matmuls into float ones on the same codes, so that no integer kernel runs.
 void use_float_kernels(Model& model);
 
 // Lets activations pass their quantizers unrounded. Call it after use_float_kernels. A quantizer

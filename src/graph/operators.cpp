@@ -57,8 +57,8 @@ int matmul_count(const Node& node) {
   }
   if (node.op.ends_with("Attention") || node.op.ends_with("MoE")) return 2;
   const auto has = [&](std::string_view part) { return node.op.find(part) != std::string::npos; };
-  const bool product = has("MatMul") || has("Gemm") || has("Conv");
-  return product || is_one_of(node, {"Einsum", "LSTM", "GRU", "RNN"}) ? 1 : 0;
+  const bool is_matmul = has("MatMul") || has("Gemm") || has("Conv");
+  return is_matmul || is_one_of(node, {"Einsum", "LSTM", "GRU", "RNN"}) ? 1 : 0;
 }
 
 bool quantizes_activations(const Node& node) {

@@ -21,7 +21,7 @@ bool is_lookup(const Node& node);
 
 bool is_random(const Node& node);
 
-// How many matrix products or convolutions it chains: 1 for MatMul, 2 for fused attention.
+// How many matmuls or convolutions it chains: 1 for MatMul, 2 for fused attention.
 int matmul_count(const Node& node);
 
 // Whether it rounds activations to integers, or computes on such integers.

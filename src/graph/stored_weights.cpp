@@ -141,12 +141,12 @@ class Finder {
     }
   }
 
-  // Dynamic quantization scales the integer product afterwards: Cast, then Mul by both scales.
-  [[nodiscard]] std::string scale_after(const Node& product) const {
-    const Node* node = &product;
+  // Dynamic quantization scales the integer matmul afterwards: Cast, then Mul by both scales.
+  [[nodiscard]] std::string scale_after(const Node& matmul) const {
+    const Node* node = &matmul;
     while (node->op != "Mul") {
       const std::vector<int>& next = flow_.value(node->outputs[0]).consumers;
-      if (next.empty() || (node != &product && node->op != "Cast")) return "";
+      if (next.empty() || (node != &matmul && node->op != "Cast")) return "";
       node = &flow_.node(next[0]);
     }
     for (const std::string& factor : node->inputs) {

@@ -40,7 +40,7 @@ std::string identity_of(const fs::path& path) {
                      status.st_size, status.st_mtime, status.st_ctime);
 }
 
-// It ends with a hash of the rest.
+// A cache entry ends with a hash of the rest, so that damage shows.
 std::string entry_text(const std::string& identity, std::string_view digest) {
   const std::string text = fmt::format("{}{}\n", identity, digest);
   return text + hash_of(text) + "\n";

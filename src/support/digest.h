@@ -10,7 +10,7 @@ namespace driftline {
 FileDigest digest(const MappedFile& file);
 
 // The same, but read from the cache if the file has kept its device, inode, size and both its
-// times. An entry that is damaged, of another version or cannot be written is done without.
+// times. If the entry is damaged or of another version, the file is hashed again.
 FileDigest remembered_digest(const std::filesystem::path& path);
 
 }  // namespace driftline

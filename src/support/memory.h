@@ -19,7 +19,7 @@ std::int64_t parse_size(std::string_view text);
 // In bytes; 0 if there is none.
 std::int64_t memory_limit();
 
-// It is no Error, so that nothing takes it for a failure of the engine's.
+// Not derived from Error, so that no handler mistakes it for an engine's failure.
 struct MemoryLimitReached : std::exception {};
 
 // Throws that if the limit in force has been reached. From then on, every worker is killed.

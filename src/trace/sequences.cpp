@@ -253,7 +253,8 @@ class Threader {
     return path;
   }
 
-  // A round's first token is the target's own. Nothing shows what the last round accepted.
+  // A round's first token comes from the target model, so it is not counted as a guess. The last
+  // round is left out, since no later pass shows what it accepted.
   void count_acceptance(int end) {
     if (speculation_ != Speculation::target) return;
     const int request = tokens_[end].request;

@@ -16,7 +16,7 @@ namespace driftline {
 // The worker died, or gave no answer in time. The message goes on from its name: "crashed (...)".
 class WorkerLost : public Error {
  public:
-  enum class How : std::uint8_t { crashed, hung, failed };  // the last lives on, but is no use
+  enum class How : std::uint8_t { crashed, hung, failed };  // failed: alive, but unusable
 
   WorkerLost(How how, const std::string& what) : Error(what), how(how) {}
   How how;
