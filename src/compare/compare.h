@@ -19,10 +19,13 @@ struct CompareOptions {
 struct TraceComparison {
   Report report;
   std::vector<Measurement> measurements;  // by stream, then in execution order
-  std::vector<PairResult> judgements;     // one for each measurement
+  std::vector<PairResult> results;        // one for each measurement
 };
 
 TraceComparison compare_traces(const Trace& reference, const Trace& candidate,
                                const CompareOptions& options);
+
+// Fills the charts of its report. Reads the tensors of a few pairs again.
+void chart_comparison(TraceComparison& comparison);
 
 }  // namespace driftline

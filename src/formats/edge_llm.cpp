@@ -13,6 +13,7 @@
 
 #include "formats/listing.h"
 #include "formats/readers.h"
+#include "trace/run.h"
 
 namespace driftline {
 namespace {
@@ -65,21 +66,20 @@ class FewLayers {
   }
 
  private:
-  [[nodiscard]] Error damaged(const std::string& what) const { return file_.damaged(what); }
-
   [[nodiscard]] std::vector<std::int64_t> lengths_of(int number, const Round& round) const {
     std::vector<std::int64_t> lengths;
     if (const auto given = round.others.find("context_lengths"); given != round.others.end()) {
       for (std::int64_t i = 0; i < given->second.size(); ++i) {
         const double length = given->second.at(i);
         if (!(length >= 0 && length < std::numeric_limits<int>::max()))
-          throw damaged(fmt::format("round {} has a context length of {}", number, length));
+          throw file_.damaged(fmt::format("round {} has a context length of {}", number, length));
         lengths.push_back(static_cast<std::int64_t>(length));
       }
       return lengths;
     }
     if (!mask_ || mask_->shape.size() != 2 || mask_->size() == 0)
-      throw damaged(fmt::format("round {} has no `context_lengths` or `attention_mask`", number));
+      throw file_.damaged(
+          fmt::format("round {} has no `context_lengths` or `attention_mask`", number));
     lengths.assign(mask_->shape[0], number);
     for (std::int64_t i = 0; i < mask_->size(); ++i)
       lengths[i / mask_->shape[1]] += mask_->at(i) != 0 ? 1 : 0;
@@ -88,17 +88,14 @@ class FewLayers {
 
   [[nodiscard]] Tensor row_of(const Tensor& tensor, std::int64_t row) const {
     if (tensor.shape.empty() || row >= tensor.shape[0])
-      throw damaged(fmt::format("a tensor of {} lacks row {}", describe(tensor.shape), row));
-    Tensor view = sliced(tensor, 0, row, 1);
-    view.shape.erase(view.shape.begin());
-    view.strides.erase(view.strides.begin());
-    return view;
+      throw file_.damaged(fmt::format("a tensor of {} lacks row {}", describe(tensor.shape), row));
+    return taken(tensor, 0, row);
   }
 
   // The engine's valid tokens come first, and the golden's last.
   [[nodiscard]] Tensor valid(const Tensor& cache, std::int64_t length, bool first) const {
     if (cache.shape.size() != 3 || (first && length > cache.shape[1])) {
-      throw damaged(
+      throw file_.damaged(
           fmt::format("a cache of {} cannot hold {} tokens", describe(cache.shape), length));
     }
     length = std::min(length, cache.shape[1]);
@@ -112,9 +109,11 @@ class FewLayers {
     return std::nullopt;
   }
 
-  // Which sequence each row is. No id is stored, but once some have ended, the cache tells.
+  // The sequence in each row, or null if it did not grow. No id is stored, so once some sequences
+  // have ended, the rest are recognised by their cached keys.
   std::vector<Row*> follow(const Round& round, const std::vector<std::int64_t>& lengths) {
-    if (lengths.size() > rows_.size()) throw damaged("a round has more rows than the one before");
+    if (lengths.size() > rows_.size())
+      throw file_.damaged("a round has more rows than the one before");
     std::vector<Row> kept;
     for (std::int64_t row = 0; row < std::ssize(lengths); ++row) {
       const std::optional<Tensor> keys = keys_of(round, row);
@@ -188,10 +187,6 @@ class FewLayers {
   std::vector<Row> rows_;
 };
 
-bool is_engine_file(const fs::path& path) {
-  return path.filename().native().starts_with("edgellm_dump") && path.extension() == ".safetensors";
-}
-
 }  // namespace
 
 bool is_edge_llm(const ByteReader& file) {
@@ -207,15 +202,16 @@ Trace read_edge_llm(const ByteReader& file) {
   return FewLayers(file).read(rows);
 }
 
-bool is_edge_llm_folder(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_engine_file);
+bool is_edge_llm_dump(const fs::path& entry) {
+  return entry.filename().native().starts_with("edgellm_dump") &&
+         entry.extension() == ".safetensors";
 }
 
 Trace read_edge_llm_folder(const fs::path& folder) {
   Trace trace;
   int rows = 0;
   for (const fs::path& file : entries_of(folder)) {
-    if (is_engine_file(file)) absorb(trace, FewLayers(ByteReader::open(file)).read(rows));
+    if (is_edge_llm_dump(file)) absorb(trace, FewLayers(ByteReader::open(file)).read(rows));
   }
   // Each file's rows run side by side with the others', layer by layer.
   const auto place = [](const Record& record) {

@@ -2,7 +2,6 @@
 // file and key that hold its tensor.
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <limits>
 #include <map>
 #include <unordered_map>
@@ -10,7 +9,6 @@
 #include "formats/json_reader.h"
 #include "formats/listing.h"
 #include "formats/readers.h"
-#include "formats/trace_layout.h"
 
 namespace driftline {
 namespace {
@@ -91,14 +89,11 @@ Record read_record(JsonReader& json, TensorFiles& files) {
   return record;
 }
 
-// A pass of its own, since a newer manifest may not parse as ours.
+// A pass of its own, since a newer manifest may have another layout.
 void require_known_version(const ByteReader& manifest) {
   JsonReader json(manifest);
   std::int64_t version = 0;
-  json.object([&](const std::string& key) {
-    if (key != "version") return json.skip();
-    version = json.integer();
-  });
+  json.members({{"version", [&] { version = json.integer(); }}});
   json.finish();
   if (version < 1) throw manifest.damaged("the manifest has no valid `version`");
   if (version > kTraceVersion) {
@@ -107,11 +102,6 @@ void require_known_version(const ByteReader& manifest) {
         .at(manifest.origin())
         .help("upgrade driftline");
   }
-}
-
-// "rank-1", or "draft-rank-1".
-bool is_part(const fs::path& entry) {
-  return entry.filename().native().find("rank-") != std::string::npos && is_trace_folder(entry);
 }
 
 }  // namespace
@@ -132,26 +122,23 @@ Trace read_trace_folder(const fs::path& folder) {
   Trace trace;
   TensorFiles files(folder);
   JsonReader json(manifest);
-  json.object([&](const std::string& key) {
-    if (key == "metadata") {
-      read_metadata(json, trace.metadata);
-    } else if (key == "tensors") {
-      json.array([&] { trace.records.push_back(read_record(json, files)); });
-    } else {
-      json.skip();
-    }
+  const auto add_record = [&] { trace.records.push_back(read_record(json, files)); };
+  json.members({
+      {"metadata", [&] { read_metadata(json, trace.metadata); }},
+      {"tensors", [&] { json.array(add_record); }},
   });
   return trace;
 }
 
-bool is_trace_set(const fs::path& folder) {
-  return std::ranges::any_of(entries_of(folder), is_part);
+// "rank-1", or "draft-rank-1".
+bool is_rank_trace(const fs::path& entry) {
+  return entry.filename().native().find("rank-") != std::string::npos && is_trace_folder(entry);
 }
 
 Trace read_trace_set(const fs::path& folder) {
   Trace trace;
   for (const fs::path& entry : entries_of(folder)) {
-    if (is_part(entry)) absorb(trace, read_trace_folder(entry));
+    if (is_rank_trace(entry)) absorb(trace, read_trace_folder(entry));
   }
   // An earlier run with more ranks leaves the folders that this one did not replace.
   std::string_view stated = trace.metadata.try_emplace("ranks", "unknown").first->second;

@@ -7,6 +7,7 @@
 
 #include "driftline/error.h"
 #include "graph/operators.h"
+#include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
@@ -107,7 +108,7 @@ class Finder {
         } else {
           weight.computed_on |=
               !is_data_movement(node) && !is_lookup(node) && node.op != "DequantizeLinear";
-          waiting.insert(waiting.end(), node.outputs.begin(), node.outputs.end());
+          append(waiting, node.outputs);
         }
       }
     }
@@ -140,12 +141,12 @@ class Finder {
     }
   }
 
-  // Dynamic quantization scales the integer product afterwards: Cast, then Mul by both scales.
-  [[nodiscard]] std::string scale_after(const Node& product) const {
-    const Node* node = &product;
+  // Dynamic quantization scales the integer matmul afterwards: Cast, then Mul by both scales.
+  [[nodiscard]] std::string scale_after(const Node& matmul) const {
+    const Node* node = &matmul;
     while (node->op != "Mul") {
       const std::vector<int>& next = flow_.value(node->outputs[0]).consumers;
-      if (next.empty() || (node != &product && node->op != "Cast")) return "";
+      if (next.empty() || (node != &matmul && node->op != "Cast")) return "";
       node = &flow_.node(next[0]);
     }
     for (const std::string& factor : node->inputs) {

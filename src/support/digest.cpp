@@ -6,11 +6,10 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <ctime>
 
 #include "driftline/error.h"
-#include "support/cache_folder.h"
+#include "support/process.h"
 
 namespace driftline {
 namespace {
@@ -41,7 +40,7 @@ std::string identity_of(const fs::path& path) {
                      status.st_size, status.st_mtime, status.st_ctime);
 }
 
-// It ends with a hash of the rest.
+// A cache entry ends with a hash of the rest, so that damage shows.
 std::string entry_text(const std::string& identity, std::string_view digest) {
   const std::string text = fmt::format("{}{}\n", identity, digest);
   return text + hash_of(text) + "\n";
@@ -56,11 +55,6 @@ std::string recall(const fs::path& entry, const std::string& identity) {
   } catch (const Error&) {
     return "";
   }
-}
-
-bool is_cache_off() {
-  const char* refused = std::getenv("DRIFTLINE_NO_CACHE");
-  return refused != nullptr && *refused != '\0';
 }
 
 }  // namespace
@@ -79,7 +73,8 @@ FileDigest digest(const MappedFile& file) {
 }
 
 FileDigest remembered_digest(const fs::path& path) {
-  const std::string identity = is_cache_off() ? "" : identity_of(path);
+  const bool cache_off = !environment_variable("DRIFTLINE_NO_CACHE").empty();
+  const std::string identity = cache_off ? "" : identity_of(path);
   const fs::path folder = identity.empty() ? fs::path() : cache_folder("digests");
   if (folder.empty()) return digest(MappedFile(path));
   const fs::path entry = folder / hash_of(fs::canonical(path).string());

@@ -16,7 +16,7 @@ namespace driftline {
 // The worker died, or gave no answer in time. The message goes on from its name: "crashed (...)".
 class WorkerLost : public Error {
  public:
-  enum class How : std::uint8_t { crashed, hung, failed };  // the last lives on, but is no use
+  enum class How : std::uint8_t { crashed, hung, failed };  // failed: alive, but unusable
 
   WorkerLost(How how, const std::string& what) : Error(what), how(how) {}
   How how;
@@ -48,7 +48,8 @@ inline constexpr int kWorkerSocket = 3;
 class Worker : NonCopyable {
  public:
   // Starts `command` with its socket as descriptor kWorkerSocket, and its standard output sent
-  // to our standard error. It is killed when this object or this process ends.
+  // to our standard error. It is killed when this object or this process ends. `environment`
+  // holds defaults, which this process's own variables override.
   Worker(Arena& arena, const std::vector<std::string>& command,
          const std::vector<std::string>& environment);
   // Talks over a socket that our parent process serves.

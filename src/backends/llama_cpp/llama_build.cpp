@@ -7,7 +7,6 @@
 
 #include "backends/llama_cpp/llama.h"
 #include "llama_worker_source.h"
-#include "support/cache_folder.h"
 #include "support/cleanup.h"
 #include "support/files.h"
 #include "support/process.h"
@@ -21,13 +20,8 @@ constexpr const char* kHelp =
     "pass --llama-cpp with the prefix that it is installed in, or its CMake build folder; it must "
     "be built with shared libraries, which is the default";
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 fs::path prefix_on_path() {
-  const std::string path = variable("PATH");
+  const std::string path = environment_variable("PATH");
   for (const auto folder : std::views::split(path, ':')) {
     for (const char* program : {"llama-cli", "llama-quantize", "llama-server"}) {
       std::error_code missing;
@@ -75,7 +69,8 @@ fs::path llama_worker(const fs::path& prefix) {
   const TemporaryPath scratch = TemporaryPath::scratch_folder();
   const TemporaryPath program = TemporaryPath::beside(worker);
   write_text(scratch.path() / "worker.cpp", kLlamaWorkerSource);
-  std::vector<std::string> command = split_words(variable("CXX").empty() ? "c++" : variable("CXX"));
+  const std::string compiler = environment_variable("CXX");
+  std::vector<std::string> command = split_words(compiler.empty() ? "c++" : compiler);
   command.insert(command.end(),
                  {"-std=c++20", "-O1",          "-pthread",    scratch.path() / "worker.cpp",
                   "-o",         program.path(), "-I",          headers,
