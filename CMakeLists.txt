@@ -39,6 +39,7 @@ function(embed path header name)
 endfunction()
 embed(workers/llama_cpp.cpp llama_worker_source.h kLlamaWorkerSource)
 embed(workers/reproduce.py reproducer_script.h kReproducerScript)
+embed(data/sentences.txt stock_sentences.h kStockSentences)  # prompts, when the user gives none
 target_compile_definitions(driftline_core PUBLIC DRIFTLINE_VERSION="${PROJECT_VERSION}")
 target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                        $<$<BOOL:${DRIFTLINE_WERROR}>:-Werror>)

@@ -7,6 +7,7 @@
 #include "graph/flow.h"
 #include "graph/inline.h"
 #include "graph/lower.h"
+#include "support/lists.h"
 #include "support/parallel.h"
 #include "support/progress.h"
 #include "support/text.h"
@@ -42,29 +43,24 @@ void widen_source(onnx::Model& model, WeightStore& store) {
   }
   for (const onnx::Port& port : outputs) {
     if (!onnx::is_narrow_float(port.type) || inner.contains(port.name)) continue;
-    editor.cast(after, {.name = port.name}, inner[port.name] = editor.fresh(port.name + "_fp32"),
-                port.type);
+    inner[port.name] = editor.fresh(port.name + "_fp32");
+    editor.cast(after, {.name = port.name}, inner[port.name], port.type);
     after.back().outputs[0] = port.name;
   }
   const std::function<void(onnx::Graph&)> rename = [&](onnx::Graph& body) {
     const auto change = [&](std::string& name) {
-      name = inner.contains(name) ? inner[name] : name;
+      if (inner.contains(name)) name = inner[name];
     };
     for (onnx::Port& port : body.outputs) change(port.name);
     for (Node& node : body.nodes) {
       std::ranges::for_each(node.inputs, change);
       std::ranges::for_each(node.outputs, change);
-      for (onnx::Attribute& attribute : node.attributes) {
-        if (!attribute.graph) continue;
-        const auto copy = std::make_shared<onnx::Graph>(*attribute.graph);
-        rename(*copy);
-        attribute.graph = copy;
-      }
+      edit_subgraphs(node, rename);
     }
   };
   rename(graph);
   graph.nodes.insert(graph.nodes.begin(), before.begin(), before.end());
-  graph.nodes.insert(graph.nodes.end(), after.begin(), after.end());
+  append(graph.nodes, after);
   graph.inputs = inputs;
   graph.outputs = outputs;
 }
@@ -109,7 +105,9 @@ Converter::Converter(onnx::Model source, ConvertOptions options,
     const auto matches = [&](const std::string& name) { return pattern_matches(pattern, name); };
     bool used = false;
     for (std::size_t i = 0; i < layers().size(); ++i) {
-      if (std::ranges::any_of(layers()[i].names, matches)) used = kept_layers_[i] = true;
+      if (std::ranges::none_of(layers()[i].names, matches)) continue;
+      kept_layers_[i] = true;
+      used = true;
     }
     for (const Node& node : source_.graph.nodes) {
       if (!matches(node.label()) && !matches(node.module_path())) continue;
@@ -128,7 +126,7 @@ Converter::Converter(onnx::Model source, ConvertOptions options,
 std::int64_t Converter::block_of(const Layer& layer, Use use) const {
   const std::int64_t columns = layer.matrix.columns;
   std::int64_t block = options_.block_size;
-  if (use == Use::product && !layer.uses.contains(Use::table)) return block;
+  if (use == Use::matmul && !layer.uses.contains(Use::table)) return block;
   while (block >= kSmallestBlock && columns % block != 0) block /= 2;
   if (block >= kSmallestBlock) return block;
   return use == Use::convolution ? columns : 0;
@@ -142,8 +140,7 @@ Precision Converter::effective(std::size_t layer, Precision wanted) const {
   if (own.uses.contains(Use::table) && block_of(own, Use::table) == 0) return Precision::fp16;
   const int bits = traits_of(wanted).block_bits;
   const bool unobserved = wanted == Precision::int8_static && own.nodes.empty();
-  if (own.uses.contains(Use::product)) return unobserved ? Precision::int8 : wanted;
-  if (own.uses.contains(Use::convolution) && bits == 0)
+  if (own.uses.contains(Use::matmul) || (own.uses.contains(Use::convolution) && bits == 0))
     return unobserved ? Precision::int8 : wanted;
   return bits == 4 ? Precision::block4 : Precision::block8;
 }
@@ -164,7 +161,7 @@ std::optional<Encoding> Converter::encoding_of(const Layer& layer, Use use,
                     bits > 0 ? bits : 8, block_of(layer, use)};
   }
   const bool biased = precision == Precision::int8_static;
-  if (use == Use::product) return Encoding{.kind = Encoding::columns, .biased = biased};
+  if (use == Use::matmul) return Encoding{.kind = Encoding::columns, .biased = biased};
   return Encoding{.kind = biased ? Encoding::rows : Encoding::shifted_rows, .biased = biased};
 }
 
@@ -223,8 +220,7 @@ void Converter::encode_all(const std::vector<Precision>& plan) {
     for (const Use use : layer.uses) encoded(index, use, plan[index], threads);
     if (!is_narrow_float(plan[index])) return;
     for (const std::string& name : layer.weights)
-      store_.narrowed(layer, *source_.graph.constant(name),
-                      plan[index] == Precision::fp16 ? DType::f16 : DType::bf16);
+      store_.narrowed(layer, *source_.graph.constant(name), narrow_dtype(plan[index]));
   };
   const auto is_large = [&](std::size_t index) {
     return layers()[index].matrix.size() > kLargeLayer && !is_narrow_float(plan[index]);
@@ -261,7 +257,7 @@ void Converter::rewrite(onnx::Model& model, const std::vector<Precision>& plan,
   Editor editor(model);
   quantize_layers(work, editor);
   for (const Precision narrow : {Precision::fp16, Precision::bf16}) {
-    if (std::ranges::count(plan, narrow) > 0)
+    if (contains(plan, narrow))
       narrow_layers(work, editor, narrow, narrow == Precision::fp16 || options_.computes_bf16);
   }
 }

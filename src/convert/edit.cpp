@@ -73,8 +73,17 @@ std::string Editor::reduce(std::vector<Node>& nodes, const Node& owner, const st
 }
 
 void Editor::make_contrib(Node& node) {
-  node.domain = kContribDomain;
-  model_.opsets.emplace(kContribDomain, 1);
+  node.domain = "com.microsoft";
+  model_.opsets.emplace(node.domain, 1);
+}
+
+void edit_subgraphs(Node& node, const std::function<void(onnx::Graph&)>& edit) {
+  for (onnx::Attribute& attribute : node.attributes) {
+    if (!attribute.graph) continue;
+    const auto copy = std::make_shared<onnx::Graph>(*attribute.graph);
+    edit(*copy);
+    attribute.graph = copy;
+  }
 }
 
 void remove_unused(onnx::Graph& graph) {
@@ -84,12 +93,7 @@ void remove_unused(onnx::Graph& graph) {
   for (Node& node : std::views::reverse(graph.nodes)) {
     if (std::ranges::none_of(node.outputs, [&](const auto& name) { return needed.contains(name); }))
       continue;
-    for (onnx::Attribute& attribute : node.attributes) {
-      if (!attribute.graph) continue;
-      onnx::Graph body = *attribute.graph;
-      remove_unused(body);
-      attribute.graph = std::make_shared<onnx::Graph>(std::move(body));
-    }
+    edit_subgraphs(node, remove_unused);
     for (std::string& name : node.reads()) needed.insert(std::move(name));
     kept.push_back(std::move(node));
   }

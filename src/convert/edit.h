@@ -1,5 +1,6 @@
 // Tools for rewriting a graph.
 #pragma once
+#include <functional>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -7,8 +8,6 @@
 #include "graph/model.h"
 
 namespace driftline {
-
-inline constexpr const char* kContribDomain = "com.microsoft";
 
 onnx::Attribute integer_attribute(const std::string& name, std::int64_t value);
 
@@ -35,7 +34,7 @@ class Editor {
   std::string reduce(std::vector<onnx::Node>& nodes, const onnx::Node& owner, const std::string& op,
                      const std::string& value, std::optional<std::int64_t> axis);
 
-  // Moves a node to ONNX Runtime's own operator set.
+  // Moves a node to the com.microsoft operator set.
   void make_contrib(onnx::Node& node);
 
  private:
@@ -44,6 +43,9 @@ class Editor {
   onnx::Model& model_;
   std::unordered_set<std::string> names_;
 };
+
+// Replaces each subgraph of the node, which other models may share, with an edited copy.
+void edit_subgraphs(onnx::Node& node, const std::function<void(onnx::Graph&)>& edit);
 
 // Removes the nodes and constants that no output needs.
 void remove_unused(onnx::Graph& graph);

@@ -47,7 +47,7 @@ bool is_fixed_table(const Matrix& table) {
 struct Operand {
   std::string constant;
   Matrix matrix;
-  Use use = Use::product;
+  Use use = Use::matmul;
 };
 
 std::optional<Operand> operand_of(const Node& node, const onnx::Graph& top,
@@ -68,7 +68,7 @@ std::optional<Operand> operand_of(const Node& node, const onnx::Graph& top,
     return std::nullopt;
   const bool by_rows = lookup || node.integer("transB", 0) != 0;
   return Operand{alias->constant, matrix_of(*weight, by_rows != alias->transposed),
-                 lookup ? Use::table : Use::product};
+                 lookup ? Use::table : Use::matmul};
 }
 
 std::string display_name(const Node& node, const std::string& constant) {
@@ -137,7 +137,7 @@ void Layers::visit(const onnx::Graph& graph, Aliases aliases) {
 
 Layer& Layers::layer_for(const std::string& constant, const Matrix& matrix, Use use) {
   const auto [place, fresh] = index_.emplace(std::pair(constant, matrix.row_major), layers_.size());
-  for (std::size_t i = 0; fresh && use == Use::product && i < tables_.size(); ++i) {
+  for (std::size_t i = 0; fresh && use == Use::matmul && i < tables_.size(); ++i) {
     if (same_weights(layers_[tables_[i]].matrix, matrix, threads_)) {
       done_reading(matrix.bytes());
       place->second = tables_[i];

@@ -3,7 +3,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -13,7 +12,7 @@
 namespace driftline {
 
 // How a node applies a weight. `other` weights can only be stored as narrow floats.
-enum class Use : std::uint8_t { product, convolution, table, other };
+enum class Use : std::uint8_t { matmul, convolution, table, other };
 
 // A table and the output layer that is tied to it are one layer, even if the exporter stored both.
 struct Layer {
@@ -47,7 +46,7 @@ class Aliases {
 
 struct Application {
   std::size_t layer = 0;
-  Use use = Use::product;
+  Use use = Use::matmul;
 };
 
 class Layers {
@@ -58,7 +57,7 @@ class Layers {
   // In the order of their first use.
   [[nodiscard]] const std::vector<Layer>& all() const { return layers_; }
 
-  // Empty unless the node is a product, convolution or look-up with a layer's weight.
+  // Empty unless the node is a matmul, convolution or look-up with a layer's weight.
   [[nodiscard]] std::optional<Application> applied_by(const onnx::Node& node,
                                                       const Aliases& aliases) const;
 

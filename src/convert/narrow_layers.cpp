@@ -7,6 +7,7 @@
 
 #include "convert/rewrite.h"
 #include "graph/operators.h"
+#include "judge/margins.h"
 
 namespace driftline {
 namespace {
@@ -16,7 +17,7 @@ using onnx::Node;
 using onnx::element::kFloat;
 
 constexpr int kFirstOpsetWithAllBf16 = 22;
-constexpr float kMaskFill = -1e4F;
+constexpr float kHighestFill = -1e4F;  // of an attention mask
 
 // How many of the node's first inputs share its result's type; 0 if it must stay in fp32.
 std::size_t float_inputs(const Node& node, bool early_bf16) {
@@ -43,7 +44,7 @@ class Narrower {
       : rewrite_(rewrite),
         editor_(editor),
         precision_(precision),
-        dtype_(precision == Precision::fp16 ? DType::f16 : DType::bf16),
+        dtype_(narrow_dtype(precision)),
         suffix_("_" + std::string(traits_of(precision).name)),
         aliases_(rewrite.source) {}
 
@@ -88,7 +89,7 @@ class Narrower {
     const Floats values(constant.tensor().value());
     return dtype_ == DType::bf16 || std::ranges::all_of(values, [&](float value) {
              const bool vanishes = values.size() == 1 && value != 0 && std::abs(value) < 1e-4F;
-             return value > kMaskFill && value <= 65504 && !vanishes;
+             return value > kHighestFill && value <= kLargestHalf && !vanishes;
            });
   }
 
@@ -96,10 +97,10 @@ class Narrower {
     const auto inputs = operands(node);
     const auto is_narrow = [&](const std::string& name) { return narrow_.contains(name); };
     if (std::ranges::none_of(inputs, is_narrow) || rewrite_.kept(node)) return false;
-    const bool product = onnx::matmul_count(node) > 0;
+    const bool matmul = onnx::matmul_count(node) > 0;
     return std::ranges::all_of(inputs, [&](const std::string& name) {
       return name.empty() || is_narrow(name) ||
-             (aliases_.find(name) ? is_small_constant(name) : product);
+             (aliases_.find(name) ? is_small_constant(name) : matmul);
     });
   }
 
@@ -108,11 +109,15 @@ class Narrower {
     std::string& copy = copies_[name];
     if (!copy.empty()) return copy;
     const auto alias = aliases_.find(name);
-    if (!alias) return copy = editor_.cast(nodes_, node, name, onnx::element_type_of(dtype_));
-    const Tensor wide = rewrite_.source.constant(alias->constant)->tensor().value();
-    const NewTensor made = allocate_tensor(dtype_, wide.shape);
-    narrow_floats(memory_of(wide), dtype_, reinterpret_cast<std::uint16_t*>(made.data));
-    return copy = editor_.constant(name + suffix_, Constant::from(made.tensor));
+    if (alias) {
+      const Tensor wide = rewrite_.source.constant(alias->constant)->tensor().value();
+      const NewTensor made = allocate_tensor(dtype_, wide.shape);
+      narrow_floats(memory_of(wide), dtype_, reinterpret_cast<std::uint16_t*>(made.data));
+      copy = editor_.constant(name + suffix_, Constant::from(made.tensor));
+    } else {
+      copy = editor_.cast(nodes_, node, name, onnx::element_type_of(dtype_));
+    }
+    return copy;
   }
 
   void add_narrow(Node node) {

@@ -2,9 +2,6 @@
 // few numbers for each layer leave the engine.
 #include <algorithm>
 #include <cmath>
-#include <limits>
-#include <numeric>
-#include <utility>
 
 #include "convert/converter.h"
 #include "graph/operators.h"
@@ -121,43 +118,42 @@ void Converter::calibrate(const Launch& engine, std::span<const TensorMap> batch
   for (auto& [layer, importance] : calibration_.importance) normalize(importance);
 }
 
-// Each layer gets a converted twin that reads the same input and feeds nothing but a comparison.
+// Each layer gets a converted copy that reads the same input and feeds nothing but a comparison.
 std::vector<double> Converter::local_errors(const Launch& engine, const TensorMap& feeds,
                                             Precision wanted) {
   std::vector<Precision> plan = uniform(wanted);
   std::vector<double> errors(plan.size());
-  std::map<int, std::size_t> twinned;  // layers by node
+  std::map<int, std::size_t> copied;  // layers by node
   for (std::size_t layer = 0; layer < plan.size(); ++layer) {
     if (is_narrow_float(plan[layer])) {
-      const DType dtype =
-          std::exchange(plan[layer], Precision::fp32) == Precision::fp16 ? DType::f16 : DType::bf16;
-      errors[layer] = rounding_step(dtype) / 2;
+      errors[layer] = rounding_step(narrow_dtype(plan[layer])) / 2;
+      plan[layer] = Precision::fp32;
     }
     for (const int index : layers()[layer].nodes) {
-      if (plan[layer] != Precision::fp32) twinned[index] = layer;
+      if (plan[layer] != Precision::fp32) copied[index] = layer;
     }
   }
   onnx::Model model = source_;
   Editor editor(model);
   std::vector<Node>& nodes = model.graph.nodes;
   nodes.clear();
-  std::set<std::string> twins;
+  std::set<std::string> copies;
   std::vector<std::string> outputs;
   for (int index = 0; index < std::ssize(source_.graph.nodes); ++index) {
     const Node& node = source_.graph.nodes[index];
     nodes.push_back(node);
-    if (!twinned.contains(index)) continue;
-    const std::string twin = editor.add(nodes, node, node.op, node.inputs, node.attributes);
-    twins.insert(twin);
+    if (!copied.contains(index)) continue;
+    const std::string copy = editor.add(nodes, node, node.op, node.inputs, node.attributes);
+    copies.insert(copy);
     const auto axis = node.op == "Conv" ? std::nullopt : std::optional<std::int64_t>(-1);
     for (const std::string& value :
-         {editor.add(nodes, node, "Sub", {twin, node.outputs[0]}), node.outputs[0]})
+         {editor.add(nodes, node, "Sub", {copy, node.outputs[0]}), node.outputs[0]})
       outputs.push_back(editor.reduce(nodes, node, "ReduceSumSquare", value, axis));
   }
-  rewrite(model, plan, [&](const Node& node) { return !twins.contains(node.name); });
+  rewrite(model, plan, [&](const Node& node) { return !copies.contains(node.name); });
   observe(engine, model, outputs, {&feeds, 1}, [&](const TensorMap& results) {
     auto output = outputs.begin();
-    for (const auto& [index, layer] : twinned) {
+    for (const auto& [index, layer] : copied) {
       errors[layer] =
           std::max(errors[layer], mean_relative(results.at(output[0]), results.at(output[1])));
       output += 2;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "driftline/dtype.h"
+
 namespace driftline {
 
 enum class Precision : std::uint8_t {
@@ -43,6 +45,10 @@ inline const PrecisionTraits& traits_of(Precision precision) {
 
 inline bool is_narrow_float(Precision precision) {
   return precision == Precision::fp16 || precision == Precision::bf16;
+}
+
+inline DType narrow_dtype(Precision narrow) {
+  return narrow == Precision::fp16 ? DType::f16 : DType::bf16;
 }
 
 // The oldest ONNX operator set that can express it.

@@ -6,10 +6,10 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <limits>
 
+#include "judge/margins.h"
 #include "support/files.h"
 #include "support/parallel.h"
 
@@ -26,7 +26,7 @@ namespace {
 constexpr std::int64_t kLanes = 64;
 using Lanes = std::array<float, kLanes>;
 
-constexpr float kLargestHalf = 65504;
+constexpr float kLargestHalfScale = kLargestHalf / 2;
 constexpr float kSmallestHalfScale = 0x1p-19F;  // below it, fp16 keeps under five bits
 constexpr float kLargestFloat = std::numeric_limits<float>::max();
 constexpr float kSmallestScale = std::numeric_limits<float>::min();
@@ -124,7 +124,8 @@ DRIFTLINE_VECTORISED Grid fit_tile(std::span<Lanes> tile, const float* importanc
   for (int i = 0; i < kLanes; ++i) {
     step[i] = (high[i] / top) - (low[i] / top);
     best.finite &= poison[i] == 0;
-    best.fits_half &= step[i] == 0 || (step[i] >= kSmallestHalfScale && step[i] < kLargestHalf / 2);
+    best.fits_half &=
+        step[i] == 0 || (step[i] >= kSmallestHalfScale && step[i] < kLargestHalfScale);
     step[i] = most(step[i], half ? kSmallestHalfScale : kSmallestScale);
   }
   for (const Trial& trial : trials) {
@@ -319,12 +320,12 @@ bool same_weights(const Matrix& a, const Matrix& b, int threads) {
   parallel_for(strips_of(a), threads, [&](std::size_t strip) {
     const std::int64_t row = static_cast<std::int64_t>(strip) * kLanes;
     if (!same) return;
-    std::vector<Lanes> ours(32);
-    std::vector<Lanes> theirs(32);
-    for (std::int64_t column = 0; column < a.columns && same; column += std::ssize(ours)) {
-      load_tile(a, row, column, ours);
-      load_tile(b, row, column, theirs);
-      if (!std::ranges::equal(std::as_bytes(std::span(ours)), std::as_bytes(std::span(theirs))))
+    std::vector<Lanes> left(32);
+    std::vector<Lanes> right(32);
+    for (std::int64_t column = 0; column < a.columns && same; column += std::ssize(left)) {
+      load_tile(a, row, column, left);
+      load_tile(b, row, column, right);
+      if (!std::ranges::equal(std::as_bytes(std::span(left)), std::as_bytes(std::span(right))))
         same = false;
     }
     done_with_strip(a, row);

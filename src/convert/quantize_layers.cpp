@@ -1,4 +1,4 @@
-// quantize_layers of rewrite.h. The patterns are those that ONNX Runtime's optimiser fuses.
+// quantize_layers of rewrite.h. The patterns are those that the engine's optimiser fuses.
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -58,12 +58,7 @@ class Quantizer {
  private:
   void visit(Node node) {
     aliases_.see(node);
-    for (onnx::Attribute& attribute : node.attributes) {
-      if (!attribute.graph) continue;
-      onnx::Graph body = *attribute.graph;
-      Quantizer(shared_, aliases_).run(body);
-      attribute.graph = std::make_shared<onnx::Graph>(std::move(body));
-    }
+    edit_subgraphs(node, [&](onnx::Graph& body) { Quantizer(shared_, aliases_).run(body); });
     const Rewrite& rewrite = shared_.rewrite;
     const auto applied = rewrite.layers.applied_by(node, aliases_);
     const Encoded* encoded =
@@ -98,9 +93,9 @@ class Quantizer {
   // Adds the node's bias, if it has one, and hands its output to the last node.
   void finish(const Node& node, const Shape& bias_shape = {}) {
     std::string bias = node.op == "Gather" ? "" : node.input(2);
-    const std::string product = nodes_.back().outputs[0];
+    const std::string result = nodes_.back().outputs[0];
     if (!bias.empty() && !bias_shape.empty()) bias = reshape(nodes_, node, bias, bias_shape);
-    if (!bias.empty()) add(node, "Add", {product, bias});
+    if (!bias.empty()) add(node, "Add", {result, bias});
     nodes_.back().outputs[0] = node.outputs[0];
   }
 
@@ -116,7 +111,7 @@ class Quantizer {
     return shared_.rewrite.source.constant(aliases_.find(node.input(1))->constant)->shape;
   }
 
-  // A table that is tied to a product is stored once, as the product takes it.
+  // A table that is tied to a matmul is stored once, as the matmul takes it.
   const Stored& store(const Node& node, const Layer& layer, const Encoded& encoded,
                       const Shape& codes_shape = {}, const Shape& scales_shape = {}) {
     const auto [place, fresh] = shared_.stored.try_emplace({&encoded, scales_shape.empty()});
@@ -137,7 +132,7 @@ class Quantizer {
   void look_up(const Node& node, const Layer& layer, const Encoded& encoded) {
     const Shape& blocks = encoded.codes.shape;
     const Shape flat{blocks[0], blocks[1] * blocks[2]};
-    const bool tied = layer.uses.contains(Use::product);
+    const bool tied = layer.uses.contains(Use::matmul);
     Stored stored = store(node, layer, encoded, tied ? Shape() : flat);
     if (tied) stored.codes = reshape(shared_.prologue, node, stored.codes, flat);
     add_main(node, "GatherBlockQuantized",
@@ -190,15 +185,15 @@ class Quantizer {
     std::vector<std::string>& input = dynamic_[node.input(0)];
     if (input.empty()) {
       const std::string codes = add(node, "DynamicQuantizeLinear", {node.input(0)});
-      input = nodes_.back().outputs = {codes, editor_.fresh(codes + "_scale"),
-                                       editor_.fresh(codes + "_zero")};
+      input = {codes, editor_.fresh(codes + "_scale"), editor_.fresh(codes + "_zero")};
+      nodes_.back().outputs = input;
     }
     const std::string zero = zero_points(stored.codes + "_zero", encoded, {});
     const std::string scale = add(node, "Mul", {input[1], stored.scales});
-    const std::string product = add_main(
+    const std::string result = add_main(
         node, convolves ? "ConvInteger" : "MatMulInteger", {input[0], stored.codes, input[2], zero},
         convolves ? node.attributes : std::vector<onnx::Attribute>());
-    add(node, "Mul", {editor_.cast(nodes_, node, product, kFloat), scale});
+    add(node, "Mul", {editor_.cast(nodes_, node, result, kFloat), scale});
     finish(node, channels);
   }
 
@@ -243,7 +238,8 @@ class Quantizer {
     }
   }
 
-  // The node's bias as int32, in steps of its products; empty if it does not fit.
+  // The node's bias as int32, in units of the input's step times the weights'; empty if it does not
+  // fit.
   std::string integer_bias(const Node& node, const Encoded& encoded, float input_step) {
     const auto alias = aliases_.find(node.input(2));
     if (!alias || shared_.rewrite.source.constant(alias->constant)->shape != encoded.scales.shape)

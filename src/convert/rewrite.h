@@ -2,7 +2,6 @@
 #pragma once
 #include <functional>
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -46,7 +45,7 @@ void quantize_layers(const Rewrite& rewrite, Editor& editor);
 // Whether static quantization may give the node's result a range of its own.
 bool carries_integers(const onnx::Node& node);
 
-// Stores the weights of layers with that precision narrow. With `compute`, their products run in
+// Stores the weights of layers with that precision narrow. With `compute`, their matmuls run in
 // it too, and so does what follows them, for as long as every operand is narrow already. Powers,
 // means, angles, masks, unknown operators and the graph's own ports stay in fp32.
 void narrow_layers(const Rewrite& rewrite, Editor& editor, Precision precision, bool compute);

@@ -1,6 +1,5 @@
 #include "convert/store.h"
 
-#include <algorithm>
 #include <array>
 
 #include "driftline/error.h"
@@ -28,8 +27,19 @@ void put(std::ostream& out, std::span<const std::byte> bytes) {
 }
 
 void require(bool fits, const Layer& layer, const std::string& problem) {
-  if (fits) return;
-  throw UnfitLayer(problem, layer.name);
+  if (!fits) throw UnfitLayer(problem, layer.name);
+}
+
+std::shared_ptr<const MappedFile> write_and_map(const std::filesystem::path& path,
+                                                const std::function<void(std::ostream&)>& write) {
+  try {
+    write_file(path, write);
+    return map_file(path);
+  } catch (const UnfitLayer&) {
+    throw;
+  } catch (const Error& error) {
+    throw StoreFailure(error);
+  }
 }
 
 // Two to a byte, with each line of `length` starting a new byte.
@@ -73,8 +83,7 @@ Constant WeightStore::keep(Constant constant, const std::function<void(std::ostr
   std::unique_lock lock(mutex_);
   const std::string name = std::to_string(++count_) + ".weights";
   lock.unlock();
-  write_file(folder_ / name, write);
-  const auto file = map_file(folder_ / name);
+  const auto file = write_and_map(folder_ / name, write);
   constant.data = file->text();
   constant.owner = file;
   lock.lock();
@@ -172,20 +181,19 @@ Constant WeightStore::widened(const Constant& narrow) {
 }
 
 std::filesystem::path WeightStore::splice(const onnx::Model& model, const std::string& name) {
-  const auto place = [&](const std::string&, const Constant& constant) {
-    std::optional<onnx::ExternalPlace> external;
-    if (constant.data.size() < kSmallestFile) return external;
+  const auto place = [&](const std::string&,
+                         const Constant& constant) -> std::optional<onnx::ExternalPlace> {
+    if (constant.data.size() < kSmallestFile) return std::nullopt;
     const std::pair key(constant.data.data(), constant.data.size());
     if (!files_.contains(key)) {
       const Constant copy = keep(constant.type, constant.shape, bytes_of(constant.data));
       done_reading(bytes_of(constant.data));
       files_[key] = {files_.at({copy.data.data(), copy.data.size()}).first, constant.owner};
     }
-    external = {files_.at(key).first, 0};
-    return external;
+    return onnx::ExternalPlace{files_.at(key).first};
   };
-  write_text(folder_ / name, onnx::encode_model(model, place));
-  return folder_ / name;
+  const std::string encoded = onnx::encode_model(model, place);
+  return write_and_map(folder_ / name, [&](std::ostream& out) { out << encoded; })->path();
 }
 
 }  // namespace driftline

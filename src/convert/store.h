@@ -25,6 +25,12 @@ class UnfitLayer : public Error {
   std::string layer;
 };
 
+// The store could not write or map one of its files, which says nothing of the model.
+class StoreFailure : public Error {
+ public:
+  explicit StoreFailure(const Error& error) : Error(error) {}
+};
+
 // One layer's weight as an operator takes it.
 struct Encoded {
   onnx::Constant codes;

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "graph/read.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -50,7 +51,7 @@ class Audit {
       files(part);
       if (!ports_[part.name].complete) continue;
       stages(part);
-      joints_into(part);
+      interfaces_into(part);
       if (!folder_.config) continue;
       names(part, true);
       names(part, false);
@@ -80,8 +81,7 @@ class Audit {
     if (part.name == "decoder" && role == (embeds ? "inputs_embeds" : "input_ids")) return true;
     if (part.name == "embedding" && role.ends_with("_features"))
       return folder_.part(role == "image_features" ? "vision" : "speech") != nullptr;
-    return std::ranges::count(kAlwaysBound,
-                              std::pair<std::string_view, std::string_view>(part.name, role)) > 0;
+    return contains(kAlwaysBound, std::pair<std::string_view, std::string_view>(part.name, role));
   }
 
   void names(const FolderPart& part, bool inputs) {
@@ -99,8 +99,7 @@ class Audit {
       const bool suspect =
           roles.is_stated(role) && !unclaimed.empty() && role != "output_cross_qk_names";
       if (name.empty() || !with_role(ports, roles, role).empty() ||
-          std::ranges::count(ports, name, &onnx::Port::name) > 0 ||
-          !(suspect || is_required(part, role)))
+          contains(ports, name, &onnx::Port::name) || !(suspect || is_required(part, role)))
         continue;
       blamed = true;
       add(part, name, fmt::format("the graph has no {} `{}`, the config's {}", side, name, role),
@@ -137,7 +136,7 @@ class Audit {
       require_size(part, with_role(ports.outputs, part.outputs, "logits"), -1, "vocab_size",
                    folder_.sizes.at("vocab_size"));
     }
-    // A part that differs from the decoder's graph too is a fault of their joint.
+    // A part that differs from the decoder's graph too is a fault of the interface between them.
     require_size(part, with_role(ports.inputs, part.inputs, "inputs_embeds"), -1, "hidden_size",
                  part.size("hidden_size"));
     require_size(part, with_role(ports.outputs, part.outputs, "encoder_hidden_states"), -1,
@@ -209,7 +208,7 @@ class Audit {
     return true;
   }
 
-  void joints_into(const FolderPart& reader) {
+  void interfaces_into(const FolderPart& reader) {
     for (const FolderPart& maker : folder_.parts) {
       if (&maker == &reader) break;
       if (maker.name == "decoder") continue;
@@ -232,9 +231,7 @@ class Audit {
       const onnx::Graph& graph = graphs_.at(stage.file).graph;
       for (const bool inputs : {true, false}) {
         for (const std::string& name : inputs ? stage.inputs : stage.outputs) {
-          if (std::ranges::count(inputs ? graph.inputs : graph.outputs, name, &onnx::Port::name) >
-              0)
-            continue;
+          if (contains(inputs ? graph.inputs : graph.outputs, name, &onnx::Port::name)) continue;
           add(part, name,
               fmt::format("stage {} lists `{}`, which its graph does not have", stage.stage, name),
               "the runtime binds it by that name");

@@ -1,6 +1,5 @@
 // What can be told of a folder with no reference, and without running it.
 #pragma once
-#include <functional>
 
 #include "graph/model.h"
 #include "pipeline/folder.h"
@@ -29,7 +28,7 @@ std::string provider_of(const Folder& folder, const FolderGraph& graph, const st
 void audit_providers(const Folder& folder, const std::string& decoder, Evidence& evidence);
 
 // Adds a fault for each file that is missing, each name or size in the config that its graph does
-// not have, and each joint whose ends differ in type or shape.
+// not have, and each interface between parts whose ends differ in type or shape.
 void audit_graphs(const Folder& folder, const std::map<std::filesystem::path, onnx::Model>& graphs,
                   Evidence& evidence);
 

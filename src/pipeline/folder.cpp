@@ -210,7 +210,7 @@ Folder read_genai_folder(const fs::path& path) {
   return folder;
 }
 
-// The role at the reader's end of a joint.
+// The role at the reader's end of an interface between parts.
 std::string as_read(const std::string& role) {
   if (role == "encoder_outputs") return "encoder_hidden_states";
   constexpr std::string_view kMade = "cross_present_";

@@ -79,7 +79,7 @@ Folder read_folder(const std::filesystem::path& path);
 // each perhaps with a suffix such as _fp16. Gives both if `file` is the second, else just `file`.
 std::vector<FolderGraph> with_prefill_graph(const std::filesystem::path& file);
 
-// Whether two ports are the two ends of a joint.
+// Whether two ports are the two ends of an interface between parts.
 bool feeds(const FolderPart& maker, const std::string& output, const FolderPart& reader,
            const std::string& input);
 

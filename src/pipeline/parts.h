@@ -1,7 +1,6 @@
 // The graphs that a candidate is made of: a file, or the parts of a folder.
 #pragma once
 #include <filesystem>
-#include <string>
 #include <vector>
 
 #include "engine/table.h"

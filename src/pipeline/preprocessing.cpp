@@ -7,7 +7,8 @@
 #include <array>
 #include <cmath>
 
-#include "judge/judge.h"
+#include "judge/margins.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -35,7 +36,7 @@ std::optional<Tensor> fitted_to(Tensor expected, const Tensor& actual) {
   return padding && kept.shape == wanted ? std::optional(kept) : std::nullopt;
 }
 
-// theirs = scale * ours + shift, within one channel.
+// actual = scale * expected + shift, within one channel.
 struct Line {
   double scale = 1;
   double shift = 0;
@@ -70,7 +71,8 @@ class Comparison {
     floor_ = std::max(std::sqrt(error / static_cast<double>(expected.size())),
                       size_ * std::max(rounding_step(actual.dtype), kFloatMargin * kFloatStep));
     floor_ *= picture ? 1 : kCoarseMargin;
-    best_ = first_ = attempt({});
+    first_ = attempt({});
+    best_ = first_;
   }
 
   [[nodiscard]] bool agrees() const { return first_.plain <= floor_; }
@@ -81,7 +83,7 @@ class Comparison {
     for (const Alterations& option : options) {
       if (best_.fitted <= floor_ && start.fitted <= floor_) return;
       Alterations made = start.made;
-      made.insert(made.end(), option.begin(), option.end());
+      append(made, option);
       const Outcome outcome = attempt(made);
       const bool simpler = made.size() <= best_.made.size();
       if (outcome.fitted < (simpler ? 1 : 0.8) * best_.fitted) best_ = outcome;
@@ -183,7 +185,8 @@ class Comparison {
       for (std::int64_t i = 0; i < expected.size(); ++i) sum += std::pow(undo(i) - expected[i], 2);
       return std::isnan(sum) ? HUGE_VAL : std::sqrt(sum / static_cast<double>(expected.size()));
     };
-    outcome.fitted = outcome.plain = error_after([&](std::int64_t i) { return actual_[i]; });
+    outcome.plain = error_after([&](std::int64_t i) { return actual_[i]; });
+    outcome.fitted = outcome.plain;
     if (outcome.plain <= floor_) return outcome;
     if (channels_.of.empty()) find_channels(made);
     outcome.lines = fit(expected);
@@ -254,8 +257,7 @@ std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& actu
       {"pad-white", "the picture is padded to a square, with white"},
       {"pad-corner", "the picture is padded to a square, from its corner"}};
   std::vector<Alterations> options{{order}};
-  for (const Alteration& framing : framings)
-    options.insert(options.end(), {{framing}, {order, framing}});
+  for (const Alteration& framing : framings) append(options, {{framing}, {order, framing}});
   comparison.try_each(options);
   options.clear();
   for (const std::string method : {"nearest", "bilinear", "bicubic", "lanczos"})

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "pipeline/stages.h"
-#include "verdict/evidence.h"
+#include "verdict/finding.h"
 
 namespace driftline {
 
@@ -20,7 +20,7 @@ struct MediaDifference {
 // The largest float tensor, which holds the pixels or features; null if there is none.
 const std::pair<const std::string, Tensor>* main_tensor(const TensorMap& tensors);
 
-// `theirs` is of the prompt that `stages` composed last. Both are empty if the two agree.
+// `actual` is of the prompt that `stages` composed last. Both are empty if the two agree.
 std::optional<MediaDifference> compare_pixels(Stages& stages, const Tensor& actual);
 std::optional<MediaDifference> compare_sound(Stages& stages, const Tensor& actual);
 

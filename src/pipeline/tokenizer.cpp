@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "support/text.h"
-
 namespace driftline {
 namespace {
 
@@ -54,10 +52,10 @@ std::optional<Tokenization> own_tokenization(Reference& reference,
 
 void compare_tokenizers(const Tokenization& expected, const Tokenization& actual, bool decisive,
                         Evidence& evidence) {
-  const auto [our_ids, their_ids] = std::ranges::mismatch(expected.ids, actual.ids);
-  if (our_ids != expected.ids.end() && their_ids != actual.ids.end()) {
+  const auto [expected_ids, actual_ids] = std::ranges::mismatch(expected.ids, actual.ids);
+  if (expected_ids != expected.ids.end() && actual_ids != actual.ids.end()) {
     const Finding fault =
-        other_ids(*our_ids, *their_ids, std::max(expected.bos, actual.bos), "the tokenizer");
+        other_ids(*expected_ids, *actual_ids, std::max(expected.bos, actual.bos), "the tokenizer");
     evidence.preflight->settings.push_back(fault.summary);
     if (decisive) evidence.faults.insert(evidence.faults.begin(), fault);
     if (!decisive) evidence.warnings.push_back("beside the candidate, " + fault.summary);

@@ -15,7 +15,7 @@ struct Tokenization {
 // The texts to try a tokenizer on, and what the reference's makes of them; empty if it has none.
 std::optional<Tokenization> own_tokenization(Reference& reference, std::vector<std::string>& texts);
 
-// The fault of `maker`, such as "the tokenizer", that gave `theirs`.
+// The fault of `maker`, such as "the tokenizer", that gave `actual`.
 Finding other_ids(const Shape& expected, const Shape& actual, std::int64_t bos,
                   const std::string& maker);
 

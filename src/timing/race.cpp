@@ -171,7 +171,7 @@ std::string hardware_description() {
 
 BusyWatch::BusyWatch() : start_(now()) {}
 
-// A worker's time counts as ours once it has ended.
+// A worker's time counts as this program's once it has ended.
 BusyWatch::Ticks BusyWatch::now() {
   std::ifstream stat("/proc/stat");
   std::string label;

@@ -1,6 +1,5 @@
 // Measures models against each other: a process for each, the same inputs, runs in turn.
 #pragma once
-#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -24,6 +23,10 @@ enum class Metric : std::uint8_t {
   prefill,
   token
 };
+
+inline bool is_speed(Metric metric) {
+  return metric == Metric::latency || metric == Metric::throughput;
+}
 
 // "size", "device-memory", ...
 std::string_view metric_name(Metric metric);
@@ -72,8 +75,7 @@ std::vector<Samples> race(std::span<const std::unique_ptr<Runner>> runners,
 // What the times cover, and what they leave out.
 inline constexpr std::string_view kTimingBoundary =
     "latency is the engine's run call, from input tensors in host memory to output tensors, with "
-    "no "
-    "preprocessing or sampling; setup is loading the file, from the page cache, into a ready "
+    "no preprocessing or sampling; setup is loading the file, from the page cache, into a ready "
     "session; memory is the peak resident size of the model's process";
 
 // "AMD EPYC, 2 cores, Linux x86_64".

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "verdict/decide.h"
@@ -19,7 +18,6 @@ constexpr double kStandardErrors = 2.83;
 constexpr double kLeastMargin = 0.05;
 constexpr double kMostMargin = 0.5;
 constexpr double kHugeLoad = 1e12;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 double share(const std::optional<Estimate>& figure, std::optional<double> limit, bool margin,
              int power) {
@@ -141,7 +139,7 @@ Attempt attempt_from(const Json& json) {
                   .seconds = json.at("seconds")};
   // JSON has null for what is not finite.
   const auto real = [](const Json& value) {
-    return value.is_null() ? kInfinity : value.get<double>();
+    return value.is_null() ? HUGE_VAL : value.get<double>();
   };
   for (const auto& [name, member] : kFigures) {
     if (const Json& figure = json.at(name); !figure.is_null())

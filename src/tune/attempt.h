@@ -1,5 +1,7 @@
 // One attempt of a search: what was asked for, what came out, and how it did.
 #pragma once
+#include <array>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -49,12 +51,22 @@ double loss_of(const Quality& quality, const Gate& gate, const Quality& like);
 // The first limit that is missed, in words; empty if none is.
 std::string missed_limit(const Quality& quality, const Gate& gate);
 
+// The gate's limits, by the names that ledgers and recipes give them.
+inline constexpr auto kGateLimits =
+    std::to_array<std::pair<const char*, std::optional<double> Gate::*>>(
+        {{"kl", &Gate::max_kl}, {"error", &Gate::max_error}, {"top1", &Gate::min_top1}});
+
 // An objective, measured in turn with the baseline's.
 struct Cost {
   Interval value;
   double baseline = 0;
   Comparison comparison;
   std::string confounder;
+
+  // As a share of the baseline's, lower being better.
+  [[nodiscard]] double relative(Metric metric) const {
+    return metric == Metric::throughput ? 1 / comparison.ratio.median : comparison.ratio.median;
+  }
 };
 
 // Which inputs judge an attempt. Those above kSearchSet are sets that the search never saw.

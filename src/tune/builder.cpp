@@ -27,7 +27,7 @@ CheckRequest check_on_first_samples(const TuneRequest& request, const SampleSet&
                      .inputs = request.inputs,
                      .engine = request.engine};
   if (samples.made_up()) return check;
-  const InputSources first = samples.batches(samples.deal()[0], 2).at(0);
+  const InputSources first = samples.batches(samples.split()[0], 2).at(0);
   check.inputs = first.request;
   if (!first.tensors.empty()) {
     check.inputs.file = work / "check.safetensors";

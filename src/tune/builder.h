@@ -1,4 +1,5 @@
-// What a search needs from whatever builds its models: our own converter, or a recipe's commands.
+// What a search needs from whatever builds its models: driftline's converter, or a recipe's
+// commands.
 #pragma once
 #include <chrono>
 #include <filesystem>

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/provider.h"
+#include "support/lists.h"
 #include "support/progress.h"
 #include "support/text.h"
-#include "tune/shipment.h"
 #include "worker/python.h"
 
 namespace driftline {
@@ -52,9 +52,11 @@ class Cluster {
     for (const Json& started : reply.at("nodes")) {
       Node& node = nodes_.emplace_back(Node{started.at("name")});
       std::string refusal = started.value("lost", "");
-      for (const auto& [name, own] : facts) {
-        const std::string theirs = refusal.empty() ? started.at("facts").value(name, "") : own;
-        if (theirs != own) refusal = fmt::format("its {} is {}, and ours is {}", name, theirs, own);
+      for (const auto& [name, local] : facts) {
+        if (!refusal.empty()) break;
+        const std::string remote = started.at("facts").value(name, "");
+        if (remote != local)
+          refusal = fmt::format("its {} is {}, and ours is {}", name, remote, local);
       }
       node.lost = !refusal.empty();
       if (node.lost)
@@ -89,7 +91,7 @@ class Cluster {
   }
 
   // Waits until no node is busy, since one of them may be this machine.
-  void fall_silent() {
+  void wait_until_idle() {
     while (std::ranges::any_of(nodes_, [](const Node& node) { return node.job != nullptr; }))
       collect();
   }
@@ -119,7 +121,8 @@ class Cluster {
   void dispatch() {
     for (std::size_t i = 0; i < nodes_.size() && !queue_.empty(); ++i) {
       if (nodes_[i].lost || nodes_[i].job != nullptr) continue;
-      const Job& job = *(nodes_[i].job = queue_.front());
+      nodes_[i].job = queue_.front();
+      const Job& job = *nodes_[i].job;
       queue_.pop_front();
       call({{"call", "submit"},
             {"node", i},
@@ -186,19 +189,19 @@ class ClusterBuilder final : public Builder {
 
   std::pair<std::vector<double>, std::vector<double>> measure(const Plan& plan, Metric metric,
                                                               bool quick) override {
-    cluster_.fall_silent();
+    cluster_.wait_until_idle();
     return local_->measure(plan, metric, quick);
   }
 
   std::vector<LayerFacts> layers(const std::string& precision, bool with_errors) override {
-    cluster_.fall_silent();  // their shares of the work are timed
+    cluster_.wait_until_idle();  // their shares of the work are timed
     return local_->layers(precision, with_errors);
   }
 
   void conclude(TuneResult& result) override {
     local_->conclude(result);
     result.report.notes.push_back(cluster_.summary());
-    std::ranges::copy(cluster_.warnings, std::back_inserter(result.report.warnings));
+    append(result.report.warnings, cluster_.warnings);
   }
 
   [[nodiscard]] Facts describe() const override { return local_->describe(); }

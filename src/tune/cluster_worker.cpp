@@ -10,7 +10,6 @@
 #include "reference/inputs.h"
 #include "support/cleanup.h"
 #include "tune/cluster.h"
-#include "tune/shipment.h"
 
 namespace driftline {
 namespace {
@@ -84,8 +83,7 @@ int serve_tune() {
         std::filesystem::current_path(root.path().string() + message["folder"].get<std::string>());
       reply = worker.answer(message);
     } catch (const Error& error) {
-      reply = {
-          {"lost", error.what() + (error.note_text().empty() ? "" : ": " + error.note_text())}};
+      reply = {{"lost", error.one_line()}};
     } catch (const std::exception& error) {
       reply = {{"lost", error.what()}};
     }

@@ -8,7 +8,6 @@
 #include "engine/provider.h"
 #include "graph/inline.h"
 #include "graph/read.h"
-#include "reference/inputs.h"
 #include "support/lists.h"
 #include "support/text.h"
 #include "tune/builder.h"
@@ -29,7 +28,7 @@ constexpr std::array kForBytes{block8, block4, int8,        int8_static,
 constexpr std::array kForTime{int8,   block8_int8, int8_static, block4_int8,
                               block8, block4,      fp16,        bf16};
 
-// The engine's own failure, as against ours to read or write a file.
+// The engine's own failure, as against a failure to read or write a file.
 struct EngineFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -50,7 +49,7 @@ class OnnxBuilder : public Builder {
         converter_(original_, options_for(request), work) {
     for (const std::string& name : request.precisions) allowed_.insert(precision_named(name));
     if (request.objective == Metric::device_memory) {
-      throw Error(provider_key(request.engine.provider) == "cpu"
+      throw Error(is_cpu(request.engine.provider)
                       ? "the cpu provider has no device memory"
                       : "device memory is not measured for ONNX Runtime's providers")
           .help("use --objective memory, or a --recipe whose engine reports it");
@@ -99,15 +98,15 @@ class OnnxBuilder : public Builder {
     std::vector<Choice> choices;
     for (const Precision precision : by_bytes ? kForBytes : kForTime) {
       Choice& choice = choices.emplace_back(Choice{std::string(traits_of(precision).name)});
-      const bool twin = precision == block8_int8 || precision == block4_int8;
+      const bool blocks_with_int8 = precision == block8_int8 || precision == block4_int8;
       if (!allowed_.empty() && !allowed_.contains(precision)) {
         choice.not_run = "--precision does not name it";
       } else if (precision == bf16 && !options_for(request_).computes_bf16) {
         choice.not_run =
             "the " + provider_key(request_.engine.provider) + " provider has no bf16 kernels";
-      } else if (by_bytes && twin && allowed_.empty()) {
+      } else if (by_bytes && blocks_with_int8 && allowed_.empty()) {
         choice.not_run = "as large as weights-only blocks, and less exact";
-      } else if (std::ranges::count(converter_.uniform(precision), precision) == 0) {
+      } else if (!contains(converter_.uniform(precision), precision)) {
         choice.not_run = "no layer of this model has such an operator";
       } else if (original_.opsets.contains("") &&
                  original_.opsets.at("") < first_opset(precision)) {
@@ -194,8 +193,6 @@ class OnnxBuilder : public Builder {
 
   std::vector<LayerFacts> layers(const std::string& precision, bool with_errors) override {
     const Precision asked = precision_named(precision);
-    const bool timed =
-        request_.objective == Metric::latency || request_.objective == Metric::throughput;
     std::vector<LayerFacts> facts;
     for (const Layer& layer : converter_.layers()) {
       const std::size_t index = facts.size();
@@ -205,10 +202,11 @@ class OnnxBuilder : public Builder {
           layer.name.find('.') != std::string::npos
               ? ""
               : fmt::format(" {}x{}", layer.matrix.rows, layer.matrix.columns);
-      facts.push_back(
-          {layer.name, without_digits(layer.name) + shape, std::string(traits_of(own).name),
-           static_cast<double>(converter_.bytes(index, own)), timed ? work_shares()[index] : 0,
-           with_errors ? local_errors(asked)[index] : 0});
+      facts.push_back({layer.name, without_digits(layer.name) + shape,
+                       std::string(traits_of(own).name),
+                       static_cast<double>(converter_.bytes(index, own)),
+                       is_speed(request_.objective) ? work_shares()[index] : 0,
+                       with_errors ? local_errors(asked)[index] : 0});
     }
     return facts;
   }
@@ -288,12 +286,6 @@ class OnnxBuilder : public Builder {
     return text;
   }
 
-  void note_kernels(const std::vector<Kernel>& kernels, Attempt& attempt) {
-    if (!kernels.empty() && !contains(kernels, false, &Kernel::fell_back))
-      throw EngineFailure("provider " + provider_key(request_.engine.provider) + " took no node");
-    note_arithmetic(kernels, attempt);
-  }
-
   [[nodiscard]] SampleSet sample_set(bool reads_text) const {
     return {inputs_, original_.graph.inputs, reads_text,
             request_.contract.samples.value_or(kDefaultSamples)};
@@ -347,19 +339,23 @@ class OnnxBuilder : public Builder {
       if (fresh && precision != fp32)
         place->second =
             calibrated().local_errors(launch({}), oracle_->search_batches()[0].feeds, precision);
-    } catch (const Error& error) {
-      if (error.where().starts_with(work_.string())) throw;
+    } catch (const StoreFailure&) {
+      throw;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the zeros stay
     }
     return place->second;
   }
 
   // Says so if the engine did not compute as the plan asks.
-  void note_arithmetic(const std::vector<Kernel>& kernels, Attempt& attempt) const {
+  void note_kernels(const std::vector<Kernel>& kernels, Attempt& attempt) const {
+    if (kernels.empty()) return;
+    if (!contains(kernels, false, &Kernel::fell_back))
+      throw EngineFailure("provider " + provider_key(request_.engine.provider) + " took no node");
     const std::vector<Precision> plan = effective(attempt.plan);
     std::map<std::string, std::int64_t> asked;
     for (std::size_t i = 0; i < plan.size(); ++i) {
       const std::set<Use>& uses = converter_.layers()[i].uses;
-      if (!uses.contains(Use::product) && !uses.contains(Use::convolution)) continue;
+      if (!uses.contains(Use::matmul) && !uses.contains(Use::convolution)) continue;
       if (traits_of(plan[i]).integer_activations || plan[i] == fp16)
         ++asked[plan[i] == fp16 ? "fp16" : "int8"];
     }
@@ -370,7 +366,7 @@ class OnnxBuilder : public Builder {
             return kernel.product && (kernel.arithmetic == wanted ||
                                       (wanted == "int8" && kernel.op == "MatMulNBits"));
           });
-      if (ran < count && !kernels.empty())
+      if (ran < count)
         attempt.confounders.push_back(
             fmt::format("{} of {} computed in {}", ran, count, arithmetic));
     }

@@ -20,7 +20,7 @@ Oracle::Oracle(Reference& reference, Engine& baseline, SampleSet samples, const 
       signature_(baseline.signature()),
       convention_(baseline.traits().convention),
       samples_(std::move(samples)),
-      sets_(samples_.deal()) {
+      sets_(samples_.split()) {
   baseline.run(prepare(samples_.batches(sets_[0], 2).at(0)), Phase::prefill, false);
   reference.record(gives_cache());
   const ReferenceGraph& graph = reference.graph();

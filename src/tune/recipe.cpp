@@ -4,7 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "driftline/error.h"
 #include "shipped_recipes.h"
+#include "support/lists.h"
 #include "support/process.h"
 #include "support/text.h"
 #include "support/toml.h"
@@ -35,9 +37,10 @@ Words words_in(const Json& table, const char* key) {
   return table.contains(key) ? command_words(table[key], key) : Words();
 }
 
+// Its table may have `keys`; `readings` are those of them that say where a figure is.
 RecipeStep step_in(const Json& recipe, const char* name,
                    std::initializer_list<std::string_view> keys,
-                   std::span<const std::string_view> readings = {}) {
+                   std::initializer_list<std::string_view> readings = {}) {
   if (!recipe.contains(name)) return {};
   const Json& table = recipe[name];
   require_keys(table, keys, "[" + std::string(name) + "]");
@@ -50,8 +53,8 @@ RecipeStep step_in(const Json& recipe, const char* name,
                           ? Reading{value}
                           : Reading{value.value("pattern", ""), value.value("pointer", ""),
                                     value.value("scale", 1.0)};
-    (void)(reading.pointer.empty() ? checked_pattern(reading.pattern)
-                                   : Json::json_pointer(reading.pointer).to_string());
+    if (reading.pointer.empty()) checked_pattern(reading.pattern);
+    (void)Json::json_pointer(reading.pointer);  // throws if it is malformed
     step.readings[std::string(key)] = std::move(reading);
   }
   return step;
@@ -98,20 +101,19 @@ void choose_variant(Json& table, Recipe& recipe) {
 }
 
 void read_steps(const Json& table, Recipe& recipe) {
-  using Keys = std::vector<std::string_view>;
   recipe.build = step_in(table, "build", {"command", "each_layer", "all_layers", "item"});
   recipe.inspect = step_in(table, "inspect",
                            {"command", "read", "layer", "layer_count", "onnx_nodes", "precision"},
-                           Keys{"layer_count", "precision"});
+                           {"layer_count", "precision"});
   recipe.prepare = step_in(table, "prepare", {"command"});
-  recipe.test = step_in(table, "test", {"command", "read", "kl", "error", "top1"},
-                        Keys{"kl", "error", "top1"});
+  recipe.test =
+      step_in(table, "test", {"command", "read", "kl", "error", "top1"}, {"kl", "error", "top1"});
   recipe.bench =
       step_in(table, "bench",
               {"command", "read", "memory", "device_memory", "setup", "latency", "throughput"},
-              Keys{"memory", "device_memory", "setup", "latency", "throughput"});
+              {"memory", "device_memory", "setup", "latency", "throughput"});
   recipe.dump = step_in(table, "dump", {"command", "read"});
-  recipe.release = step_in(table, "release", {"command", "read", "verdict"}, Keys{"verdict"});
+  recipe.release = step_in(table, "release", {"command", "read", "verdict"}, {"verdict"});
   if (recipe.build.command.empty())
     throw Error("the recipe has no build command").help("add `command` under [build]");
   recipe.each_layer = words_in(table["build"], "each_layer");
@@ -184,7 +186,7 @@ Words expand(std::span<const std::string> words, const Bindings& bindings) {
             .help("add it under [variables]");
       spliced = word.size() == name.size() + 2 && start == 0;
       if (spliced) {
-        result.insert(result.end(), found->second.begin(), found->second.end());
+        append(result, found->second);
       } else if (found->second.size() == 1) {
         word.replace(start, name.size() + 2, found->second[0]);
         start += found->second[0].size();

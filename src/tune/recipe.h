@@ -1,12 +1,9 @@
 // A recipe: the commands of another builder, and the values that it accepts. See docs/recipes.md.
 #pragma once
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
-
-#include "timing/race.h"
 
 namespace driftline {
 

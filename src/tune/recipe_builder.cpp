@@ -33,7 +33,7 @@ class RecipeBuilder : public Builder {
         runner_(request, recipe_, work_, clock),
         builds_(request, recipe_, runner_, work_),
         samples_(inputs, {}, true, request.contract.samples.value_or(kDefaultSamples)),
-        sets_(samples_.deal()) {
+        sets_(samples_.split()) {
     if (!recipe_.builds_baseline) map_file(request.model);
     require_fit();
   }
@@ -111,8 +111,7 @@ class RecipeBuilder : public Builder {
     // On a busy machine, llama.cpp's programs can exit before their logging thread has printed.
     constexpr int kMostRuns = 6;
     const auto is_missing = [&](const auto& reading) {
-      const auto [text, error] = test.find(reading.first, finished.output);
-      return text.empty();
+      return test.find(reading.first, finished.output).first.empty();
     };
     for (int runs = 1; runs < kMostRuns && finished.failure.empty() &&
                        std::ranges::any_of(test.readings, is_missing);
@@ -244,18 +243,16 @@ class RecipeBuilder : public Builder {
     const auto require = [&](bool fits, const std::string& what, const std::string& help) {
       if (!fits) throw Error(what).at(request_.recipe).help(help);
     };
-    const Gate& gate = request_.contract.gate;
-    for (const auto& [name, limit] :
-         {std::pair("kl", gate.max_kl), {"error", gate.max_error}, {"top1", gate.min_top1}}) {
-      require(!limit || (recipe_.test.readings.contains(name) && !recipe_.test.command.empty()),
+    for (const auto& [name, member] : kGateLimits) {
+      require(!(request_.contract.gate.*member) ||
+                  (recipe_.test.readings.contains(name) && !recipe_.test.command.empty()),
               fmt::format("the contract limits `{}`, which the recipe does not measure", name),
               "use another limit, or --test");
     }
     for (const RecipeStep* step :
          {&recipe_.build, &recipe_.inspect, &recipe_.prepare, &recipe_.test, &recipe_.bench}) {
-      const std::string unset = step != &recipe_.bench || request_.objective != Metric::size
-                                    ? recipe_.unset_variable(*step)
-                                    : "";
+      if (step == &recipe_.bench && request_.objective == Metric::size) continue;
+      const std::string unset = recipe_.unset_variable(*step);
       require(unset.empty(), "the recipe needs a value for `" + unset + "`",
               "add --set " + unset + "=VALUE");
     }
@@ -280,6 +277,7 @@ class RecipeBuilder : public Builder {
   [[nodiscard]] bool uses_inputs() const {
     return join_words(recipe_.test.command).find("{inputs}") != std::string::npos;
   }
+
   // Writes the set's inputs, and prepares for them, on first use.
   Bindings with_inputs(int set, Bindings bindings) {
     std::span<const std::size_t> samples = sets_.at(std::max(set, kSearchSet));
@@ -299,10 +297,14 @@ class RecipeBuilder : public Builder {
          {&inputs.request.prompts, &inputs.request.images, &inputs.request.sounds}) {
       for (const std::string& line : *list) lines += line + "\n";
     }
-    inputs.tensors.empty() ? write_text(file, lines) : write_safetensors(file, inputs.tensors);
+    if (inputs.tensors.empty()) {
+      write_text(file, lines);
+    } else {
+      write_safetensors(file, inputs.tensors);
+    }
+    if (recipe_.prepare.command.empty()) return bindings;
     try {
-      const Finished finished =
-          recipe_.prepare.command.empty() ? Finished() : runner_.run(recipe_.prepare, own);
+      const Finished finished = runner_.run(recipe_.prepare, own);
       if (!finished.failure.empty())
         throw Error(failure_of("prepare", finished))
             .at(request_.recipe)

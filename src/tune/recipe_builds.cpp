@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "graph/read.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -19,10 +20,10 @@ constexpr double kMostLayers = 100'000;
 
 std::string as_regex(const std::string& text) {
   std::string escaped;
-  for (const char c : text)
-    escaped +=
-        (std::string_view(R"(\^$.|?*+()[]{})").find(c) != std::string_view::npos ? "\\" : "") +
-        std::string(1, c);
+  for (const char c : text) {
+    if (contains(std::string_view(R"(\^$.|?*+()[]{})"), c)) escaped += '\\';
+    escaped += c;
+  }
   return escaped;
 }
 
@@ -44,16 +45,16 @@ std::string RecipeBuilds::base_of(const Plan& plan) const {
 }
 
 Words RecipeBuilds::layer_options(const Plan& plan) {
+  if (plan.layers.empty()) return {};
   const std::string base = base_of(plan);
   Words options;
   Words items;
-  for (const LayerFacts& layer :
-       plan.layers.empty() ? std::vector<LayerFacts>() : layers(plan.layers.begin()->second)) {
+  for (const LayerFacts& layer : layers(plan.layers.begin()->second)) {
     if (plan.of(layer.name) == base) continue;
     const Bindings own{{"layer", {layer.name}},
                        {"layer_regex", {as_regex(layer.name)}},
                        {"layer_precision", {recipe_.precision(plan.of(layer.name))->layer}}};
-    std::ranges::move(expand(recipe_.each_layer, own), std::back_inserter(options));
+    append(options, expand(recipe_.each_layer, own));
     items.push_back(expand({&recipe_.item, 1}, own).at(0));
   }
   if (recipe_.all_layers.empty() || items.empty()) return options;

@@ -44,9 +44,11 @@ Finished RecipeRunner::run(const RecipeStep& step, Bindings own, bool reads) con
   if (finished.timed_out && budgeted) throw OutOfTime();
   if (reads && finished.failure.empty() && !step.read.empty()) {
     const fs::path file = expand({&step.read, 1}, bindings).at(0);
-    if (fs::is_regular_file(file))
+    if (fs::is_regular_file(file)) {
       finished.output = MappedFile(file).text().substr(0, kMaxCommandOutput);
-    if (!fs::is_regular_file(file)) finished.failure = "did not write " + file.filename().string();
+    } else {
+      finished.failure = "did not write " + file.filename().string();
+    }
   }
   return finished;
 }

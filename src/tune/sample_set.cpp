@@ -1,15 +1,26 @@
 #include "tune/sample_set.h"
+#include "stock_sentences.h"
+#include "support/lists.h"
 
 #include <algorithm>
 #include <numeric>
 #include <random>
 #include <set>
+#include <sstream>
 
 namespace driftline {
 namespace {
 
 constexpr auto kLists =
     std::to_array({&InputRequest::prompts, &InputRequest::images, &InputRequest::sounds});
+
+// Varied prose from data/sentences.txt, for a language model that was given no prompts.
+std::vector<std::string> stock_sentences() {
+  std::istringstream text(kStockSentences);
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(text, line);) lines.push_back(line);
+  return lines;
+}
 
 Tensor gathered(const Tensor& tensor, std::span<const std::size_t> rows) {
   Shape shape = tensor.shape;
@@ -71,8 +82,8 @@ SampleSet::SampleSet(InputSources sources, std::span<const onnx::Port> ports, bo
     return !port.shape || port.shape->size() <= axis || (*port.shape)[axis].size < 0;
   };
   if (made_up_ && reads_text && (ports.empty() || (ids != ports.end() && is_free(*ids, 1))))
-    request.prompts.assign(stock_sentences().begin(), stock_sentences().end());
-  const bool masked = std::ranges::count(ports, "attention_mask", &onnx::Port::name) > 0;
+    request.prompts = stock_sentences();
+  const bool masked = contains(ports, "attention_mask", &onnx::Port::name);
   if (!request.prompts.empty() && !masked && !ports.empty()) fixed_rows_ = 1;
   if (!ports.empty() && !is_free(ports[0], 0))
     fixed_rows_ = std::max<std::int64_t>((*ports[0].shape)[0].size, 1);
@@ -89,7 +100,7 @@ SampleSet::SampleSet(InputSources sources, std::span<const onnx::Port> ports, bo
   for (std::size_t i = order_.size(); i > 1; --i) std::swap(order_[i - 1], order_[random() % i]);
 }
 
-std::vector<SampleSet::Indices> SampleSet::deal() const {
+std::vector<SampleSet::Indices> SampleSet::split() const {
   // Sets hold whole batches where the graph fixes their rows.
   const std::size_t unit = whole_ ? 1 : std::max<std::size_t>(fixed_rows_, 1);
   std::vector<Indices> sets;

@@ -1,7 +1,6 @@
-// The user's inputs as separate samples, dealt into sets that share none.
+// The user's inputs as separate samples, split into sets that share none.
 #pragma once
 #include <span>
-#include <string>
 #include <vector>
 
 #include "graph/model.h"
@@ -28,7 +27,7 @@ class SampleSet {
 
   // Up to `wanted` samples, and no more than half, for a search; then up to kMostFolds sets from
   // the rest, for qualifying its results.
-  [[nodiscard]] std::vector<Indices> deal() const;
+  [[nodiscard]] std::vector<Indices> split() const;
 
   // The samples in batches of up to `rows`, where the graph allows that.
   [[nodiscard]] std::vector<InputSources> batches(std::span<const std::size_t> samples,
@@ -43,8 +42,5 @@ class SampleSet {
   std::size_t fixed_rows_ = 0;  // of a batch, if the graph or its lack of a mask fixes them
   Indices order_;
 };
-
-// Varied prose, for a language model that was given no prompts.
-std::span<const std::string_view> stock_sentences();
 
 }  // namespace driftline

@@ -7,6 +7,7 @@
 #include <limits>
 #include <set>
 
+#include "support/lists.h"
 #include "support/text.h"
 #include "tune/sensitivity.h"
 
@@ -59,7 +60,8 @@ class Search {
         return outcome_;
       }
       explore();
-      const Attempt& winner = *(outcome_.winner = &cheapest());
+      const Attempt& winner = cheapest();
+      outcome_.winner = &winner;
       if (!has_unseen) return outcome_;
       const Attempt& unseen =
           trials_.attempt(winner.plan, &winner, fmt::format("unseen inputs {}", set), set);
@@ -153,17 +155,20 @@ class Search {
   [[nodiscard]] const Attempt& cheapest() const {
     const Outcome better =
         request_.objective == Metric::throughput ? Outcome::higher : Outcome::lower;
-    std::vector<const Attempt*> field;
+    std::vector<const Attempt*> contenders;
     for (const Attempt* attempt : timed_) {
       if (attempt->cost->comparison.outcome == better && is_eligible(*attempt))
-        field.push_back(attempt);
+        contenders.push_back(attempt);
     }
-    if (field.empty()) return baseline_;
-    const auto cost = [&](const Attempt* attempt) { return trials_.relative(*attempt->cost); };
+    if (contenders.empty()) return baseline_;
+    const auto cost = [&](const Attempt* attempt) {
+      return attempt->cost->relative(request_.objective);
+    };
     const double limit =
-        cost(std::ranges::min(field, {}, cost)) * (by_bytes() ? 1 : 1 + least_gain());
-    std::erase_if(field, [&](const Attempt* attempt) { return cost(attempt) > limit; });
-    return *std::ranges::min(field, {}, [&](const Attempt* attempt) { return loss(*attempt); });
+        cost(std::ranges::min(contenders, {}, cost)) * (by_bytes() ? 1 : 1 + least_gain());
+    std::erase_if(contenders, [&](const Attempt* attempt) { return cost(attempt) > limit; });
+    return *std::ranges::min(contenders, {},
+                             [&](const Attempt* attempt) { return loss(*attempt); });
   }
 
   // Gives the offers their losses, by what is known of the layers now.
@@ -180,13 +185,12 @@ class Search {
     Pair pair{&wide, &narrow, trials_.layers(narrow.plan.precision, true)};
     std::map<std::string, LayerFacts> before;
     for (LayerFacts& layer : trials_.layers(wide.plan.precision, false)) before[layer.name] = layer;
-    const bool timed =
-        request_.objective == Metric::latency || request_.objective == Metric::throughput;
     for (std::size_t i = 0; i < pair.layers.size(); ++i) {
       const LayerFacts& layer = pair.layers[i];
       const auto found = before.find(layer.name);
       if (found == before.end() || found->second.precision == layer.precision) continue;
-      const double saving = timed ? layer.work : found->second.bytes - layer.bytes;
+      const double saving =
+          is_speed(request_.objective) ? layer.work : found->second.bytes - layer.bytes;
       if (saving > 0) pair.offers.push_back({i, 0, saving});
     }
     // Together they save what was measured between the two.
@@ -246,7 +250,7 @@ class Search {
     for (const ProbeGroup& group : groups) trials_.expect(plan_of(group), kProbeSet);
     for (ProbeGroup& group : groups) {
       const Plan plan = plan_of(group);
-      const bool recorded = std::ranges::count(trials_.all(), plan, &Attempt::plan) > 0;
+      const bool recorded = contains(trials_.all(), plan, &Attempt::plan);
       if (!recorded && !trials_.has_time_for(kMostSteps / 2)) {
         outcome_.out_of_time = true;
         break;

@@ -1,9 +1,9 @@
-#include "tune/shipment.h"
-
+// pack_request and unpack_request of cluster.h.
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "graph/read.h"
+#include "tune/cluster.h"
 
 namespace driftline {
 namespace {
@@ -97,9 +97,11 @@ Json pack_request(const TuneRequest& request) {
     const bool function = file.ends_with(".py") && fs::exists(file, ignored);
     if (!sent.emplace_back(function || fs::exists(*name, ignored))) continue;
     *name = whole_path(*name);
-    if (!function) add_files(*name, files);
-    for (const auto& beside : function ? fs::directory_iterator(whole_path(file).parent_path())
-                                       : fs::directory_iterator()) {
+    if (!function) {
+      add_files(*name, files);
+      continue;
+    }
+    for (const auto& beside : fs::directory_iterator(whole_path(file).parent_path())) {
       if (beside.path().extension() == ".py" && beside.is_regular_file()) files.insert(beside);
     }
   }

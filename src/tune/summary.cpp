@@ -7,6 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -29,8 +30,7 @@ std::optional<double> objective_of(const TuneResult& result, const Attempt& atte
 double relative_cost(const TuneResult& result, const Attempt& attempt) {
   if (result.objective == Metric::size)
     return static_cast<double>(attempt.bytes) / static_cast<double>(result.attempts[0].bytes);
-  const double ratio = attempt.cost ? attempt.cost->comparison.ratio.median : 1;
-  return result.objective == Metric::throughput ? 1 / ratio : ratio;
+  return attempt.cost ? attempt.cost->relative(result.objective) : 1;
 }
 
 bool shows_kl(const TuneResult& result) {
@@ -40,6 +40,24 @@ bool shows_kl(const TuneResult& result) {
 std::optional<double> error_of(const TuneResult& result, const Attempt& attempt) {
   const auto& figure = shows_kl(result) ? attempt.quality.kl : attempt.quality.error;
   return figure && std::isfinite(figure->value) ? std::optional(figure->value) : std::nullopt;
+}
+
+// The attempts that no other beats on both cost and error, the costliest first.
+std::vector<const Attempt*> frontier(const TuneResult& result) {
+  std::vector<const Attempt*> points;
+  for (const Attempt& attempt : result.attempts) {
+    if (objective_of(result, attempt) && error_of(result, attempt)) points.push_back(&attempt);
+  }
+  std::ranges::sort(points, {}, [&](const Attempt* attempt) {
+    return std::tuple(*error_of(result, *attempt), relative_cost(result, *attempt),
+                      attempt->number);
+  });
+  std::vector<const Attempt*> front;
+  for (const Attempt* attempt : points) {
+    if (front.empty() || relative_cost(result, *attempt) < relative_cost(result, *front.back()))
+      front.push_back(attempt);
+  }
+  return front;
 }
 
 std::string status_of(const TuneResult& result, const Attempt& attempt) {
@@ -73,7 +91,7 @@ std::string remarks_of(const TuneResult& result, const Attempt& attempt) {
     remarks.push_back(attempt.failure);
   if (!attempt.mismatch.empty())
     remarks.push_back((attempt.blamed.empty() ? "" : "first mismatch: ") + attempt.mismatch);
-  remarks.insert(remarks.end(), attempt.confounders.begin(), attempt.confounders.end());
+  append(remarks, attempt.confounders);
   if (attempt.cost && !attempt.cost->confounder.empty())
     remarks.push_back(attempt.cost->confounder);
   return fmt::format("{}", fmt::join(remarks, "; "));
@@ -135,7 +153,7 @@ std::optional<Frontier> frontier_plot(const TuneResult& result) {
     if (!objective_of(result, attempt) || !error_of(result, attempt)) continue;
     plot.points.push_back({attempt.number, relative_cost(result, attempt),
                            *error_of(result, attempt), attempt.passed(),
-                           attempt.number == result.winner, std::ranges::count(front, &attempt) > 0,
+                           attempt.number == result.winner, contains(front, &attempt),
                            attempt.plan.layers.empty() ? attempt.plan.precision : "",
                            fmt::format("{}; {}; {}", status_of(result, attempt),
                                        objective_text(result, attempt), attempt.effective)});
@@ -145,27 +163,10 @@ std::optional<Frontier> frontier_plot(const TuneResult& result) {
 
 }  // namespace
 
-std::vector<const Attempt*> frontier(const TuneResult& result) {
-  std::vector<const Attempt*> points;
-  for (const Attempt& attempt : result.attempts) {
-    if (objective_of(result, attempt) && error_of(result, attempt)) points.push_back(&attempt);
-  }
-  std::ranges::sort(points, {}, [&](const Attempt* attempt) {
-    return std::tuple(*error_of(result, *attempt), relative_cost(result, *attempt),
-                      attempt->number);
-  });
-  std::vector<const Attempt*> front;
-  for (const Attempt* attempt : points) {
-    if (front.empty() || relative_cost(result, *attempt) < relative_cost(result, *front.back()))
-      front.push_back(attempt);
-  }
-  return front;
-}
-
 std::string summary_terminal(const TuneResult& result, bool all) {
   std::string text;
   const auto add = [&](const Table& table) {
-    text += table.rows.empty() ? "" : "\n" + table.terminal();
+    if (!table.rows.empty()) text += "\n" + table.terminal();
   };
   if (all) add(facts_table(result.baseline, "baseline", ""));
   add(attempts_table(result, all));
@@ -203,7 +204,7 @@ Table summary_numbers(const TuneResult& result) {
          attempt.change, attempt.effective, std::to_string(attempt.bytes), figure(quality.error),
          figure(quality.kl), quality.misses ? number(1 - quality.misses->value) : "",
          status_of(result, attempt), number(objective_of(result, attempt)),
-         std::ranges::count(front, &attempt) > 0 ? "yes" : "no", remarks_of(result, attempt)});
+         contains(front, &attempt) ? "yes" : "no", remarks_of(result, attempt)});
   }
   for (const auto& [target, reason] : result.not_run)
     table.rows.push_back({"", "", target, "", "", "", "", "", "not run", "", "", reason});

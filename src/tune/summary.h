@@ -1,15 +1,11 @@
 // The forms of a search's result.
 #pragma once
 #include <string>
-#include <vector>
 
 #include "report/document.h"
 #include "tune/tune.h"
 
 namespace driftline {
-
-// The attempts that no other beats on both cost and error, the costliest first.
-std::vector<const Attempt*> frontier(const TuneResult& result);
 
 // The attempts, the frontier and the targets not run. Unless `all`, probes share a row, and the
 // baseline's record is left out.

@@ -20,8 +20,6 @@ Trials::Trials(const TuneRequest& request, Builder& builder, Ledger& ledger, Clo
   std::ranges::move(ledger.attempts(), std::back_inserter(attempts_));
 }
 
-void Trials::watch_budget(bool on) { clock_.deadline = on ? request_.budget : 0; }
-
 bool Trials::has_time_for(int attempts) const {
   std::vector<double> seconds;
   for (const Attempt& attempt : attempts_) {
@@ -98,17 +96,12 @@ Cost Trials::measure(const std::string& key, const Attempt& attempt, Metric metr
   }));
 }
 
-double Trials::relative(const Cost& cost) const {
-  const double ratio = cost.comparison.ratio.median;
-  return request_.objective == Metric::throughput ? 1 / ratio : ratio;
-}
-
 double Trials::rough_cost(const Attempt& attempt) {
   if (request_.objective == Metric::size)
     return static_cast<double>(attempt.bytes) / static_cast<double>(attempts_[0].bytes);
   if (attempt.number == 0) return 1;
-  return relative(
-      measure(fmt::format("trial {}", attempt.number), attempt, request_.objective, true));
+  const Metric metric = request_.objective;
+  return measure(fmt::format("trial {}", attempt.number), attempt, metric, true).relative(metric);
 }
 
 void Trials::record_cost(const Attempt& attempt) {

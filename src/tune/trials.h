@@ -15,7 +15,7 @@ class Trials {
   Trials(const TuneRequest& request, Builder& builder, Ledger& ledger, Clock& clock);
 
   // While it is on, new work throws OutOfTime once too little of the budget is left to finish.
-  void watch_budget(bool on);
+  void watch_budget(bool on) { clock_.deadline = on ? request_.budget : 0; }
   // Whether that many more attempts would fit the budget, at the pace so far.
   [[nodiscard]] bool has_time_for(int attempts) const;
 
@@ -35,9 +35,6 @@ class Trials {
   void record_cost(const Attempt& attempt);
   // Another metric of an attempt that has passed.
   Cost side_cost(const Attempt& attempt, Metric metric);
-
-  // A recorded cost as a share of the baseline's.
-  [[nodiscard]] double relative(const Cost& cost) const;
 
   std::vector<LayerFacts> layers(const std::string& precision, bool with_errors);
 

@@ -3,11 +3,11 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "reference/inputs.h"
 #include "support/cleanup.h"
+#include "support/lists.h"
 #include "support/process.h"
 #include "support/text.h"
 #include "tune/cluster.h"
@@ -70,8 +70,8 @@ Facts terms_of(const TuneRequest& request, const InputSources& inputs, const Bui
       {"number of samples", std::to_string(request.contract.samples.value_or(kDefaultSamples))}};
   terms.emplace_back("contract hash", hash_text(facts_json(terms).dump(
                                           -1, ' ', false, Json::error_handler_t::replace)));
-  terms.insert(
-      terms.end(),
+  append(
+      terms,
       {{"objective", std::string(metric_name(request.objective))},
        {"list of precisions",
         request.precisions.empty() ? "all" : listed(request.precisions, request.precisions.size())},
@@ -81,7 +81,7 @@ Facts terms_of(const TuneRequest& request, const InputSources& inputs, const Bui
                               counted(request.engine.threads, "thread"))},
        {"machine", hardware_description()},
        {"driftline", DRIFTLINE_VERSION}});
-  std::ranges::move(builder.describe(), std::back_inserter(terms));
+  append(terms, builder.describe());
   return terms;
 }
 
@@ -98,15 +98,14 @@ std::string repository_revision() {
 
 TuneResult result_in(const Ledger& ledger) {
   TuneResult result{.report = {.command = "tune"}, .attempts = ledger.attempts()};
-  for (const char* key : {kTerms, kSetting, kOrigin})
-    std::ranges::move(ledger.facts(key), std::back_inserter(result.baseline));
+  for (const char* key : {kTerms, kSetting, kOrigin}) append(result.baseline, ledger.facts(key));
   for (const auto& [name, value] : result.baseline) {
     if (name == "objective") result.objective = objective_named(value);
   }
   for (const auto& [name, value] : ledger.facts(kLimits)) {
-    (name == "kl" ? result.gate.max_kl
-                  : (name == "error" ? result.gate.max_error : result.gate.min_top1)) =
-        std::strtod(value.c_str(), nullptr);
+    for (const auto& [known, member] : kGateLimits) {
+      if (name == known) result.gate.*member = std::strtod(value.c_str(), nullptr);
+    }
   }
   return result;
 }
@@ -162,11 +161,10 @@ class Tune {
  private:
   void freeze_terms() {
     ledger_.freeze(kTerms, terms_of(request_, inputs_, *builder_));
-    const Gate& gate = request_.contract.gate;
     Facts limits;
-    for (const auto& [name, limit] :
-         {std::pair("kl", gate.max_kl), {"error", gate.max_error}, {"top1", gate.min_top1}}) {
-      if (limit) limits.emplace_back(name, fmt::format("{}", *limit));
+    for (const auto& [name, member] : kGateLimits) {
+      if (const auto limit = request_.contract.gate.*member)
+        limits.emplace_back(name, fmt::format("{}", *limit));
     }
     ledger_.freeze(kLimits, limits);
   }
@@ -175,15 +173,18 @@ class Tune {
   std::optional<Report> check_baseline() {
     std::optional<Report> finding;
     ledger_.remember(kOrigin, [&] {
-      std::optional<CheckRequest> request = builder_->baseline_check();
-      if (request) request->charts = request_.charts;
-      const std::optional<Report> report = request ? std::optional(check(*request)) : std::nullopt;
-      if (report && report->verdict != Verdict::pass) finding = report;
+      std::string headline = "not run";
+      if (std::optional<CheckRequest> request = builder_->baseline_check()) {
+        request->charts = request_.charts;
+        Report report = check(*request);
+        headline = report.headline;
+        if (report.verdict != Verdict::pass) finding = std::move(report);
+      }
       return facts_json(
           {{"artefact", request_.model},
            {"inputs", request_.inputs.file.empty() ? "no file" : request_.inputs.file},
            {"repository", repository_revision()},
-           {"check", report ? report->headline : "not run"}});
+           {"check", headline}});
     });
     if (finding)
       finding->headline =
@@ -246,7 +247,7 @@ class Tune {
   Clock clock_;
   InputSources inputs_;
   Ledger ledger_;
-  TemporaryPath work_;  // after the ledger, whose lock makes it ours
+  TemporaryPath work_;  // after the ledger, whose lock keeps other runs out of it
   std::unique_ptr<Builder> builder_;
 };
 

@@ -187,20 +187,20 @@ TEST_CASE("probes by kind and depth recover each layer's sensitivity") {
   for (const std::size_t i : all) CHECK(factors[i] == doctest::Approx(truth[i]).epsilon(0.01));
 }
 
-TEST_CASE("no sample is dealt twice, even if it is given twice") {
+TEST_CASE("no sample is in two sets, even if it is given twice") {
   for (const int count : {1, 2, 3, 9, 500}) {
     InputSources sources;
     for (int i = 0; i < 2 * count; ++i)
       sources.request.prompts.push_back(std::to_string(i % count));
     const SampleSet samples(sources, {}, true, 32);
     std::set<std::string> seen;
-    for (const SampleSet::Indices& set : samples.deal()) {
+    for (const SampleSet::Indices& set : samples.split()) {
       CHECK(set.size() <= 32);
       const InputSources together = samples.together(set);
       for (const std::string& prompt : together.request.prompts) CHECK(seen.insert(prompt).second);
     }
     CHECK(std::ssize(seen) == std::min(count, 128));
-    CHECK((samples.deal().size() > 1) == (count > 1));
+    CHECK((samples.split().size() > 1) == (count > 1));
   }
 }
 
