@@ -6,12 +6,13 @@
 #include <list>
 #include <nlohmann/json.hpp>
 
-#include "cli/cost_options.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "engine/provider.h"
 #include "reference/inputs.h"
 #include "report/json_report.h"
-#include "report/placement.h"
 #include "report/table.h"
+#include "report/terminal.h"
 #include "support/lists.h"
 #include "support/text.h"
 #include "tune/attempt.h"
@@ -32,28 +33,28 @@ struct BenchArguments {
 };
 
 // The models' processes, and the inputs that they share.
-class Field {
+class BenchModels {
  public:
-  explicit Field(const BenchArguments& arguments)
+  explicit BenchModels(const BenchArguments& arguments)
       : arguments_(arguments), sources_(read_inputs(arguments.inputs)) {
     for (const std::string& name : arguments.models) {
       if (!runs_plainly(name)) load(name);
     }
-    const bool has_row = !pythons_.empty();
-    if (!has_row && !arguments.reference.name.empty()) load(arguments.reference.name);
+    const bool times_reference = !pythons_.empty();
+    if (!times_reference && !arguments.reference.name.empty()) load(arguments.reference.name);
     for (const std::string& name : arguments.models) {
       if (runs_plainly(name)) engines_.emplace(name, open_engine(launch(name)));
     }
-    prepare_inputs(has_row);
+    prepare_inputs(times_reference);
     for (const auto& [name, engine] : engines_)
       feeds_[name] = complete_feeds(*engine, given_, seed_);
-    if (!is_cpu(arguments.engine.provider)) place();
-    enter(arguments.schedule.tokens);
+    if (!is_cpu(arguments.engine.provider)) find_placements();
+    make_runners(arguments.schedule.tokens);
     const auto decodes = [](const auto& runner) { return runner->decode_steps > 0; };
     if (std::ranges::any_of(runners, decodes) && !std::ranges::all_of(runners, decodes)) {
       notes.emplace_back(
           "not every model has a growing cache, so one pass is timed and no decode step");
-      enter(0);
+      make_runners(0);
     }
   }
 
@@ -93,8 +94,8 @@ class Field {
         std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   }
 
-  // `has_row` says whether a reference is timed, or only makes the inputs.
-  void prepare_inputs(bool has_row) {
+  // `times_reference` says whether a reference is timed, or only makes the inputs.
+  void prepare_inputs(bool times_reference) {
     if (pythons_.empty()) {
       given_ = given_tensors(sources_);
       if (given_.empty()) seed_ = arguments_.inputs.seed;
@@ -102,27 +103,28 @@ class Field {
     const auto first = std::ranges::find_if(arguments_.models, runs_plainly);
     const Engine* engine = first == arguments_.models.end() ? nullptr : engines_.at(*first).get();
     for (Loaded& loaded : pythons_) {
-      given_ = engine != nullptr ? loaded.reference
-                                       .prepare(sources_, engine->signature().wanted(),
-                                                engine->traits().convention)
-                                       .feeds
-                                 : loaded.reference.prepare(sources_, nullptr).feeds;
+      const PreparedInputs prepared =
+          engine == nullptr ? loaded.reference.prepare(sources_, nullptr)
+                            : loaded.reference.prepare(sources_, engine->signature().wanted(),
+                                                       engine->traits().convention);
+      given_ = prepared.feeds;
     }
-    if (has_row) {
+    if (times_reference) {
       notes.emplace_back(
           "PyTorch runs in fp32 with eager attention; its size is that of its parameters, and its "
           "one setup includes imports");
+    } else {
+      pythons_.clear();
     }
-    if (!has_row) pythons_.clear();
   }
 
-  void place() {
+  void find_placements() {
     for (const auto& [name, engine] : engines_)
       append(placements,
              require_nodes_taken(*engine, name, make_workload(*engine, feeds_.at(name), 0)));
   }
 
-  void enter(int tokens) {
+  void make_runners(int tokens) {
     runners.clear();
     auto python = pythons_.begin();
     for (const std::string& name : arguments_.models) {
@@ -140,8 +142,8 @@ class Field {
   InputSources sources_;
   Arena arena_;
   LazyPython python_{arena_};  // only to find the engines
-  std::map<std::string, std::unique_ptr<Engine>>
-      engines_;  // never loaded; the runners open their own
+  // These are never loaded; the runners open their own.
+  std::map<std::string, std::unique_ptr<Engine>> engines_;
   std::list<Loaded> pythons_;
 
   TensorMap given_;
@@ -203,15 +205,15 @@ int run_bench(BenchArguments arguments, const CommonOptions& common) {
   finish_engine_options(arguments.engine, common);
   require_in_range(arguments.schedule);
   const BusyWatch watch;
-  auto field = std::make_unique<Field>(arguments);
-  const std::vector<Samples> results = race(field->runners, arguments.schedule);
-  const int steps = field->runners[0]->decode_steps;
-  const char* unit = field->runners[0]->items.tokens ? "tokens" : "rows";
+  auto bench = std::make_unique<BenchModels>(arguments);
+  const std::vector<Samples> results = race(bench->runners, arguments.schedule);
+  const int steps = bench->runners[0]->decode_steps;
+  const char* unit = bench->runners[0]->items.tokens ? "tokens" : "rows";
   const std::string inputs =
-      field->inputs() + (steps > 0 ? ", then " + counted(steps, "decode step") : "");
-  const std::vector<std::string> notes = field->notes;
-  const std::vector<Placement> placements = field->placements;
-  field.reset();
+      bench->inputs() + (steps > 0 ? ", then " + counted(steps, "decode step") : "");
+  const std::vector<std::string> notes = bench->notes;
+  const std::vector<Placement> placements = bench->placements;
+  bench.reset();
   const std::string busy = watch.warning(common.threads);
 
   Table table{{"model", "metric", "median", "interval", "against the first"}};
@@ -230,25 +232,24 @@ int run_bench(BenchArguments arguments, const CommonOptions& common) {
           counted(common.threads, "thread"), printable(hardware_description()), kTimingBoundary,
           placements.empty() ? "the cpu provider has no device memory"
                              : "device memory is not measured");
-  for (const std::string& line : placement_lines(placements)) text += printable(line) + "\n";
+  text += render_placements(placements);
   for (const std::string& note : notes) text += "note: " + note + "\n";
   if (!busy.empty()) text += "warning: " + busy + "\n";
   print(text, common);
-  if (common.json.empty()) return 0;
-  write_json(common.json, {{"schema", kJsonSchema},
-                           {"command", "bench"},
-                           {"models", models},
-                           {"inputs", inputs},
-                           {"items", unit},
-                           {"decode_steps", steps},
-                           {"warmup", schedule.warmup},
-                           {"iterations", schedule.iterations},
-                           {"threads", common.threads},
-                           {"hardware", hardware_description()},
-                           {"boundary", kTimingBoundary},
-                           {"placements", placements_json(placements)},
-                           {"notes", notes},
-                           {"warnings", busy.empty() ? Json::array() : Json::array({busy})}});
+  write_result("bench",
+               {{"models", models},
+                {"inputs", inputs},
+                {"items", unit},
+                {"decode_steps", steps},
+                {"warmup", schedule.warmup},
+                {"iterations", schedule.iterations},
+                {"threads", common.threads},
+                {"hardware", hardware_description()},
+                {"boundary", kTimingBoundary},
+                {"placements", placements_json(placements)},
+                {"notes", notes},
+                {"warnings", busy.empty() ? Json::array() : Json::array({busy})}},
+               common);
   return 0;
 }
 
@@ -265,7 +266,7 @@ Command bench_command() {
         "ONNX or GGUF files, or PyTorch references; each is compared with the first"}}};
   add_preprocessor_option(command.options, arguments->reference);
   add_model_options(command.options, arguments->reference, arguments->inputs, arguments->engine);
-  command.options.push_back(llama_cpp_option(arguments->llama_cpp));
+  command.options.push_back(llama_cpp_option(&arguments->llama_cpp));
   add_schedule_options(command.options, arguments->schedule);
   command.inputs = [arguments] { return files_read(arguments->models, arguments->inputs); };
   command.run = [arguments](const CommonOptions& common) { return run_bench(*arguments, common); };

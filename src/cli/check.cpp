@@ -1,39 +1,35 @@
 // driftline check REFERENCE CANDIDATE
-#include <limits>
 #include <memory>
 #include <nlohmann/json.hpp>
 
 #include "check/again.h"
-#include "cli/gate_options.h"
-#include "cli/model_options.h"
-#include "cli/report_files.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "driftline/error.h"
+#include "support/lists.h"
 #include "support/memory.h"
 
 namespace driftline {
 namespace {
 
-constexpr int kNoCount = std::numeric_limits<int>::min();
 constexpr const char* kNoLimit = "none";
 constexpr int kMostSteps = 1'000'000;
 
 struct CheckArguments {
   CheckRequest request;
-  std::string candidate;
-  std::string reproducer;
-  std::string llama_cpp;
   std::string again;
   std::string memory = kNoLimit;
-  int decode = kNoCount;
-  int layers = kNoCount;
+  std::optional<int> layers;
   GateOptions gate;
 };
 
-int count_option(const std::string& flag, int value, int least) {
-  if (value < least || value > kMostSteps)
-    throw Error(flag + " is out of range")
-        .help("give a number from " + std::to_string(least) + " to 1000000");
-  return value;
+void require_reproducer_safe(const CheckRequest& request) {
+  for (const auto& input : files_read({request.candidate}, request.inputs)) {
+    std::error_code ignored;
+    const auto folder = std::filesystem::absolute(input, ignored).parent_path();
+    if (std::filesystem::equivalent(folder, request.reproducer, ignored))
+      throw Error("the reproducer would overwrite an input").at(input).help("name another folder");
+  }
 }
 
 }  // namespace
@@ -52,18 +48,18 @@ Command check_command() {
       {{"REFERENCE", &request.reference.name, "",
         "A Hugging Face id or folder, file.py:function returning a torch.nn.Module, or an ONNX "
         "file"},
-       {"CANDIDATE", &arguments->candidate, "",
+       {"CANDIDATE", &request.candidate, "",
         "An ONNX or GGUF file, an exporter's folder, an engine's dump, or file.py:function"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);
-  command.options.insert(
-      command.options.end(),
-      {{"--decode", &arguments->decode, "N",
+  append(
+      command.options,
+      {{"--decode", &request.decode, "N",
         "Decode steps to check after the prefill (default: 4 if the candidate has a cache)"},
        {"--layers", &arguments->layers, "N",
         "Cut both sides to their first N layers, final norm and head"},
        {"--memory", &arguments->memory, "LIMIT",
         "Keep all processes together under this, such as 4GB, by loading weights span by span"},
-       llama_cpp_option(arguments->llama_cpp),
+       llama_cpp_option(&request.llama_cpp),
        {"--sweep", &request.sweep, "",
         "Also try many lengths and paddings, and report the smallest input that fails"},
        {"--no-fallback", &request.engine.no_fallback, "",
@@ -78,38 +74,27 @@ Command check_command() {
         "For a dump: the engine's ONNX, to place its tensors by"},
        {"--draft", &request.dump.draft, "REFERENCE",
         "The Eagle checkpoint of a dump's draft stream, or the reference of a folder's draft"},
-       {"--reproducer", &arguments->reproducer, "DIR",
+       {"--reproducer", &request.reproducer, "DIR",
         "Write the first fault's subgraph, its test data and a script there"}});
   arguments->gate.add_to(command.options);
   command.inputs = [arguments] {
     const DumpRequest& dump = arguments->request.dump;
     return arguments->gate.with_files(
-        files_read({arguments->request.reference.name, arguments->candidate, arguments->again,
-                    dump.weights, dump.graph, dump.draft},
+        files_read({arguments->request.reference.name, arguments->request.candidate,
+                    arguments->again, dump.weights, dump.graph, dump.draft},
                    arguments->request.inputs));
   };
   command.run = [arguments](const CommonOptions& common) {
     CheckRequest full = arguments->request;
-    full.candidate = arguments->candidate;
-    full.reproducer = arguments->reproducer;
-    full.llama_cpp = arguments->llama_cpp;
     if (arguments->memory != kNoLimit) full.memory = parse_size(arguments->memory);
     full.charts = !common.html.empty();
-    if (arguments->decode != kNoCount) full.decode = count_option("--decode", arguments->decode, 0);
-    if (arguments->layers != kNoCount)
-      full.reference.layers = count_option("--layers", arguments->layers, 1);
+    if (full.decode) require_in_range("--decode", *full.decode, 0, kMostSteps);
+    if (arguments->layers) require_in_range("--layers", *arguments->layers, 1, kMostSteps);
+    full.reference.layers = arguments->layers.value_or(0);
     const Contract contract = arguments->gate.contract(full.inputs);
     full.gate = contract.gate;
     finish_engine_options(full.engine, common);
-    for (const auto& input : full.reproducer.empty() ? std::vector<std::filesystem::path>()
-                                                     : files_read({full.candidate}, full.inputs)) {
-      if (std::error_code ignored; std::filesystem::equivalent(
-              std::filesystem::absolute(input, ignored).parent_path(), full.reproducer, ignored)) {
-        throw Error("the reproducer would overwrite an input")
-            .at(input)
-            .help("name another folder");
-      }
-    }
+    if (!full.reproducer.empty()) require_reproducer_safe(full);
     Repeated result;
     if (arguments->again.empty()) {
       result.report = check(full);

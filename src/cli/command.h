@@ -3,18 +3,19 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
-
-#include "driftline/report.h"
 
 namespace driftline {
 
 struct Option {
+  using Target = std::variant<std::string*, std::filesystem::path*, std::vector<std::string>*,
+                              bool*, int*, double*, std::optional<int>*, std::optional<double>*>;
+
   std::string name;  // "--flag", "-o,--output", or "POSITIONAL" (always required)
-  std::variant<std::string*, std::vector<std::string>*, int*, double*, bool*> target;
+  Target target;
   std::string value;  // what --help calls the value, such as "FILE"
   std::string help;
   bool required = false;
@@ -43,23 +44,6 @@ struct Command {
   std::function<int(const CommonOptions&)> run;  // returns the exit code
   bool judges = false;  // so it takes --html, --junit, --markdown and --redact
 };
-
-// Prints the report, writes the files that were asked for, and returns its verdict's exit code.
-int finish(const Report& report, const CommonOptions& options);
-
-// The first half of finish(), for a command that adds to the files: see write_reports().
-void print_report(const Report& report, const CommonOptions& options);
-
-// Writes text to standard output, or to standard error when a report file has taken that.
-void print(std::string_view text, const CommonOptions& options);
-
-// The half of `inspect` that reads ONNX files.
-int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options);
-
-int inspect_ledger(const std::filesystem::path& path, const CommonOptions& common);
-
-// Gives `inspect` the option to run an ONNX file, and lets it read ledgers.
-Command with_runs_and_ledgers(Command inspect);
 
 Command check_command();
 Command compare_command();

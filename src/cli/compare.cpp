@@ -6,11 +6,12 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
-#include "cli/report_files.h"
+#include "cli/output.h"
 #include "compare/chart.h"
 #include "compare/describe_jump.h"
 #include "compare/reconcile.h"
 #include "formats/open.h"
+#include "report/json_report.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -37,7 +38,7 @@ Json pair_json(const Measurement& measured, const PairResult& judgement) {
   Json json = {{"reference", record.name},
                {"candidate", measured.pair.candidate->name},
                {"paired_by", basis_name(measured.pair.basis)},
-               {"stream", record.stream.empty() ? Json() : Json(record.stream)},
+               {"stream", or_null(record.stream)},
                {"step", record.step},
                {"rank", record.rank},
                {"status", status_name(judgement.status)}};

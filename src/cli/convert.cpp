@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cli/cost_options.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "engine/provider.h"
 #include "graph/read.h"
 #include "reference/inputs.h"
-#include "report/json_report.h"
 #include "support/cleanup.h"
 #include "support/text.h"
 #include "tune/sample_set.h"
@@ -107,7 +107,7 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
                 const CommonOptions& common) {
   const Precision wanted = precision_named(arguments.precision);
   const std::string provider = provider_key(arguments.engine.provider);
-  const bool on_cpu = provider == "cpu";
+  const bool on_cpu = is_cpu(provider);
   finish_engine_options(arguments.engine, common);
   require_model_writable(arguments.output, common, inputs);
   arguments.options.threads = common.threads;
@@ -156,16 +156,15 @@ int run_convert(ConvertArguments arguments, const std::vector<fs::path>& inputs,
                       {"precision", traits_of(plan[i]).name},
                       {"bytes", converter.bytes(i, plan[i])}});
   }
-  if (common.json.empty()) return 0;
-  write_json(common.json, {{"schema", kJsonSchema},
-                           {"command", "convert"},
-                           {"output", arguments.output},
-                           {"precision", name},
-                           {"bytes", bytes},
-                           {"source_bytes", source.size_on_disk()},
-                           {"layers", layers},
-                           {"warnings", remarks.warnings},
-                           {"notes", remarks.notes}});
+  write_result("convert",
+               {{"output", arguments.output},
+                {"precision", name},
+                {"bytes", bytes},
+                {"source_bytes", source.size_on_disk()},
+                {"layers", layers},
+                {"warnings", remarks.warnings},
+                {"notes", remarks.notes}},
+               common);
   return 0;
 }
 

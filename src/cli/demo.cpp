@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/report_files.h"
+#include "cli/output.h"
 #include "reference/reference.h"
 #include "support/cleanup.h"
 #include "support/progress.h"
@@ -48,14 +48,15 @@ int run_demo(const CommonOptions& common) {
 }  // namespace
 
 Command demo_command() {
-  return {"demo",
-          "Export a small model, plant a fault in it, and watch `check` find it",
+  return {
+      .name = "demo",
+      .summary = "Export a small model, plant a fault in it, and watch `check` find it",
+      .examples =
           "  driftline demo\n  HF_HUB_OFFLINE=1 driftline demo    with a built-in model, unless "
           "the real one is cached",
-          {},
-          {},
-          run_demo,
-          true};
+      .inputs = [] { return std::vector<std::filesystem::path>(); },
+      .run = run_demo,
+      .judges = true};
 }
 
 }  // namespace driftline

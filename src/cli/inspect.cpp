@@ -1,4 +1,6 @@
 // driftline inspect PATH
+#include "cli/inspect.h"
+
 #include <fmt/format.h>
 
 #include <cmath>
@@ -6,27 +8,25 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cli/command.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "compare/pairing.h"
 #include "driftline/drift.h"
 #include "formats/open.h"
 #include "graph/read.h"
+#include "pipeline/folder.h"
 #include "report/json_report.h"
 #include "support/files.h"
 #include "support/progress.h"
 #include "support/text.h"
 #include "trace/passes.h"
+#include "tune/ledger.h"
+#include "tune/summary.h"
 
 namespace driftline {
 namespace {
 
 constexpr std::size_t kRowsShown = 20;
-
-struct InspectArguments {
-  std::string path;
-  std::string forced_tokens;
-  bool all = false;
-};
 
 struct RunContents {
   std::set<std::string> streams;
@@ -120,10 +120,10 @@ Json json_of(const Trace& trace, const RunContents& contents) {
                        {"rms", rms_of(drift)},
                        {"nonfinite", drift.nonfinite}});
   }
-  return {{"schema", kJsonSchema},    {"command", "inspect"},         {"format", trace.format},
-          {"bytes", contents.bytes},  {"ordered", trace.ordered},     {"streams", contents.streams},
-          {"steps", contents.steps},  {"ranks", contents.ranks},      {"metadata", trace.metadata},
-          {"skipped", trace.skipped}, {"tensors", std::move(tensors)}};
+  return {
+      {"format", trace.format},      {"bytes", contents.bytes},  {"ordered", trace.ordered},
+      {"streams", contents.streams}, {"steps", contents.steps},  {"ranks", contents.ranks},
+      {"metadata", trace.metadata},  {"skipped", trace.skipped}, {"tensors", std::move(tensors)}};
 }
 
 int inspect_run(const InspectArguments& arguments, const CommonOptions& common) {
@@ -135,14 +135,35 @@ int inspect_run(const InspectArguments& arguments, const CommonOptions& common) 
   const RunContents contents = survey(trace, common.threads);
   const std::size_t rows = arguments.all ? trace.records.size() : kRowsShown;
   print(heading_of(trace, contents) + tensor_table(trace, contents, rows), common);
-  if (!common.json.empty()) write_json(common.json, json_of(trace, contents));
+  if (!common.json.empty()) write_result("inspect", json_of(trace, contents), common);
+  return 0;
+}
+
+int inspect_ledger(const std::filesystem::path& path, const CommonOptions& common) {
+  const TuneResult result = read_ledger(path);
+  print(printable(path.string()) + ": ledger, " + counted(std::ssize(result.attempts), "attempt") +
+            "\n" + summary_terminal(result, true),
+        common);
+  Json json{{"format", "ledger"}};
+  add_summary(result, json);
+  for (const char* key : {"winner", "qualified", "resumed", "not_run"}) json.erase(key);
+  write_result("inspect", json, common);
   return 0;
 }
 
 // Chooses by what the path holds; a stored run is the default.
-int run_inspect(const InspectArguments& arguments, const CommonOptions& common) {
-  if (onnx::looks_like_model(arguments.path))
-    return inspect_model(arguments.path, arguments.all, common);
+int run_inspect(InspectArguments arguments, const CommonOptions& common) {
+  const std::string& path = arguments.path;
+  if (arguments.run) {
+    if (!onnx::looks_like_model(path))
+      throw Error("--run needs an ONNX file").at(path).help("leave out --run");
+    if (arguments.engine.provider.empty()) arguments.engine.provider = "cpu";
+    finish_engine_options(arguments.engine, common);
+    return inspect_model(arguments, common);
+  }
+  if (is_ledger(path)) return inspect_ledger(path, common);
+  if (is_model_folder(path) && !holds_run(path)) return inspect_folder(arguments, common);
+  if (onnx::looks_like_model(path)) return inspect_model(arguments, common);
   return inspect_run(arguments, common);
 }
 
@@ -150,20 +171,26 @@ int run_inspect(const InspectArguments& arguments, const CommonOptions& common) 
 
 Command inspect_command() {
   const auto arguments = std::make_shared<InspectArguments>();
-  return {
-      .name = "inspect",
-      .summary = "Show what a model, dump or trace holds",
-      .examples =
-          "  driftline inspect model.onnx\n"
-          "  driftline inspect port.trace\n"
-          "  driftline inspect dump.safetensors --all\n"
-          "  driftline inspect outputs.json --json -",
-      .options = {{"PATH", &arguments->path, "PATH", "The file or folder to look at"},
-                  {"--all", &arguments->all, "", "List every tensor, not just the first 20"},
-                  {"--forced-tokens", &arguments->forced_tokens, "FILE",
-                   "Write the dump's generated tokens, for EDGELLM_FORCE_TOKENS_FILE"}},
-      .inputs = [arguments] { return std::vector<std::filesystem::path>{arguments->path}; },
-      .run = [arguments](const CommonOptions& common) { return run_inspect(*arguments, common); }};
+  Command command{
+      "inspect",
+      "Show what a model, dump or trace holds",
+      "  driftline inspect model.onnx\n"
+      "  driftline inspect port.trace\n"
+      "  driftline inspect dump.safetensors --all\n"
+      "  driftline inspect outputs.json --json -",
+      {{"PATH", &arguments->path, "PATH", "The file or folder to look at"},
+       {"--all", &arguments->all, "", "List every tensor, not just the first 20"},
+       {"--forced-tokens", &arguments->forced_tokens, "FILE",
+        "Write the dump's generated tokens, for EDGELLM_FORCE_TOKENS_FILE"},
+       {"--run", &arguments->run, "",
+        "Run an ONNX file, and show the kernels that really executed"},
+       {"--inputs", &arguments->inputs.file, "FILE", "Tensors for --run (default: made up)"}}};
+  add_engine_options(command.options, arguments->engine);
+  command.inputs = [arguments] { return files_read({arguments->path}, arguments->inputs); };
+  command.run = [arguments](const CommonOptions& common) {
+    return run_inspect(*arguments, common);
+  };
+  return command;
 }
 
 }  // namespace driftline

@@ -3,7 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/model_options.h"
+#include "cli/inspect.h"
+#include "cli/output.h"
 #include "engine/provider.h"
 #include "engine/table.h"
 #include "pipeline/audit.h"
@@ -32,8 +33,8 @@ class Kernels {
           folder_fault(part, missing.nodes.at(0), Cause::provider,
                        fmt::format("{} has no kernel for {}", provider, missing.describe()),
                        counted(std::ssize(missing.nodes), "node") +
-                           (provider == "cpu" ? " cannot run"
-                                              : " will fall back to the CPU, between two copies")));
+                           (is_cpu(provider) ? " cannot run"
+                                             : " will fall back to the CPU, between two copies")));
       fault.site.nodes = missing.nodes;
       fault.site.operation = missing.op;
     }
@@ -57,13 +58,6 @@ class Kernels {
   LazyPython python_{arena_};
 };
 
-Json ports_json(const std::vector<onnx::Port>& ports) {
-  Json entries = Json::array();
-  for (const onnx::Port& port : ports)
-    entries.push_back({{"name", port.name}, {"type", port.describe()}});
-  return entries;
-}
-
 // "16, and 32 in 2 layers": a fused attention may have no kernel for a large head.
 std::string head_sizes(const FolderPart& part, const onnx::Model& model) {
   std::map<std::int64_t, std::int64_t> layers;
@@ -80,8 +74,9 @@ std::string head_sizes(const FolderPart& part, const onnx::Model& model) {
 
 }  // namespace
 
-int inspect_folder(const std::filesystem::path& path, const EngineRequest& engine,
-                   const CommonOptions& common) {
+int inspect_folder(const InspectArguments& arguments, const CommonOptions& common) {
+  const std::filesystem::path path = arguments.path;
+  const EngineRequest& engine = arguments.engine;
   const Folder folder = read_folder(path);
   const auto graphs = read_graphs(folder);
   const std::string asked = engine.provider.empty() ? "" : provider_key(engine.provider);

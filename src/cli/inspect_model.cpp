@@ -4,18 +4,18 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cli/cost_options.h"
-#include "formats/open.h"
+#include "cli/inspect.h"
+#include "cli/output.h"
+#include "engine/feeds.h"
+#include "engine/table.h"
 #include "graph/inline.h"
 #include "graph/read.h"
 #include "graph/stored_weights.h"
-#include "pipeline/folder.h"
 #include "reference/inputs.h"
 #include "report/json_report.h"
-#include "report/placement.h"
 #include "report/table.h"
+#include "report/terminal.h"
 #include "support/text.h"
-#include "tune/ledger.h"
 
 namespace driftline {
 namespace {
@@ -49,13 +49,8 @@ std::vector<std::string> largest_first(const std::map<std::string, std::int64_t>
   return items;
 }
 
-struct RunRequest {
-  bool wanted = false;
-  InputRequest inputs;
-  EngineRequest engine;
-};
-
-Execution run_profiled(const std::filesystem::path& path, const RunRequest& request) {
+Execution run_profiled(const InspectArguments& request) {
+  const std::filesystem::path path = request.path;
   TensorMap given = given_tensors(read_inputs(request.inputs));
   const auto seed = given.empty() ? std::optional(0) : std::nullopt;
   Arena arena;
@@ -160,14 +155,22 @@ std::string kernel_table(const std::vector<Kernel>& kernels, bool all, Json& jso
   return "\n" + table.terminal();
 }
 
-int inspect_graph(const std::filesystem::path& path, bool all, const RunRequest& run,
-                  const CommonOptions& options) {
+}  // namespace
+
+Json ports_json(const std::vector<onnx::Port>& ports) {
+  Json entries = Json::array();
+  for (const onnx::Port& port : ports)
+    entries.push_back({{"name", port.name}, {"type", port.describe()}});
+  return entries;
+}
+
+int inspect_model(const InspectArguments& arguments, const CommonOptions& common) {
+  const std::filesystem::path path = arguments.path;
+  const bool all = arguments.all;
   const onnx::Model model = onnx::read_model(path);
   Contents contents;
   count(model.graph, contents);
-  Json json{{"schema", kJsonSchema},
-            {"command", "inspect"},
-            {"format", "onnx"},
+  Json json{{"format", "onnx"},
             {"producer", model.producer},
             {"opsets", model.opsets},
             {"nodes", contents.nodes},
@@ -186,11 +189,8 @@ int inspect_graph(const std::filesystem::path& path, bool all, const RunRequest&
   add_line("opsets", std::exchange(items, {}));
   for (const auto& [key, ports] :
        {std::pair("inputs", &model.graph.inputs), std::pair("outputs", &model.graph.outputs)}) {
-    json[key] = Json::array();
-    for (const onnx::Port& port : *ports) {
-      items.push_back(port.name + " " + port.describe());
-      json[key].push_back({{"name", port.name}, {"type", port.describe()}});
-    }
+    json[key] = ports_json(*ports);
+    for (const onnx::Port& port : *ports) items.push_back(port.name + " " + port.describe());
     add_line(key, std::exchange(items, {}));
   }
   add_line("weights", largest_first(contents.weight_bytes, byte_size));
@@ -200,59 +200,20 @@ int inspect_graph(const std::filesystem::path& path, bool all, const RunRequest&
   json["external_data"] = items;
   add_line("operators", largest_first(contents.operators,
                                       [](std::int64_t number) { return std::to_string(number); }));
-  const auto [kernels, placements] = run.wanted ? run_profiled(path, run) : Execution();
+  const auto [kernels, placements] = arguments.run ? run_profiled(arguments) : Execution();
   try {
-    text += layer_table(json["layers"] = layers_of(model, run.wanted ? &kernels : nullptr), all);
+    json["layers"] = layers_of(model, arguments.run ? &kernels : nullptr);
+    text += layer_table(json["layers"], all);
   } catch (const Error& error) {  // a broken graph is still worth a look
     add_line("layers not listed", {error.what()});
   }
-  if (run.wanted) text += kernel_table(kernels, all, json);
-  for (const std::string& line : placement_lines(placements)) text += printable(line) + "\n";
-  if (run.wanted) json["placements"] = placements_json(placements);
-  print(text, options);
-  if (!options.json.empty()) write_json(options.json, json);
+  if (arguments.run) {
+    text += kernel_table(kernels, all, json) + render_placements(placements);
+    json["placements"] = placements_json(placements);
+  }
+  print(text, common);
+  write_result("inspect", json, common);
   return std::ranges::all_of(placements, took_nodes) ? 0 : 1;
-}
-
-template <typename T>
-const T& value_of(const std::vector<Option>& options, const std::string& name) {
-  return *std::get<T*>(std::ranges::find(options, name, &Option::name)->target);
-}
-
-}  // namespace
-
-int inspect_model(const std::filesystem::path& path, bool all, const CommonOptions& options) {
-  return inspect_graph(path, all, {}, options);
-}
-
-Command with_runs_and_ledgers(Command inspect) {
-  const auto request = std::make_shared<RunRequest>();
-  inspect.options.insert(
-      inspect.options.end(),
-      {{"--run", &request->wanted, "",
-        "Run an ONNX file, and show the kernels that really executed"},
-       {"--inputs", &request->inputs.file, "FILE", "Tensors for --run (default: made up)"}});
-  request->engine.provider.clear();
-  add_engine_options(inspect.options, request->engine);
-  inspect.inputs = [request, inputs = inspect.inputs, options = inspect.options] {
-    auto paths = inputs();
-    std::ranges::copy(files_read({value_of<std::string>(options, "PATH")}, request->inputs),
-                      std::back_inserter(paths));
-    return paths;
-  };
-  inspect.run = [request, others = inspect.run,
-                 options = inspect.options](const CommonOptions& common) {
-    const auto& path = value_of<std::string>(options, "PATH");
-    const bool is_folder = is_model_folder(path) && !is_ledger(path) && !holds_run(path);
-    if (is_folder && !request->wanted) return inspect_folder(path, request->engine, common);
-    if (request->engine.provider.empty()) request->engine.provider = "cpu";
-    if (!request->wanted) return is_ledger(path) ? inspect_ledger(path, common) : others(common);
-    if (!onnx::looks_like_model(path))
-      throw Error("--run needs an ONNX file").at(path).help("leave out --run");
-    finish_engine_options(request->engine, common);
-    return inspect_graph(path, value_of<bool>(options, "--all"), *request, common);
-  };
-  return inspect;
 }
 
 }  // namespace driftline

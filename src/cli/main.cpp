@@ -4,7 +4,8 @@
 #include <cmath>
 #include <new>
 
-#include "cli/report_files.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "driftline/program.h"
 #include "engine/table.h"
 #include "report/redactor.h"
@@ -23,20 +24,6 @@ constexpr int kCouldNotRun = 2;
 constexpr int kMostThreads = 4096;
 constexpr const char* kExitCodes =
     "Exit codes: 0 pass, 1 finding, 2 could not run, 3 inconclusive or incomparable.";
-
-// In the order that --help lists them.
-std::vector<Command> all_commands() {
-  std::vector<Command> commands;
-  commands.push_back(demo_command());
-  commands.push_back(check_command());
-  commands.push_back(compare_command());
-  commands.push_back(capture_command());
-  commands.push_back(with_runs_and_ledgers(inspect_command()));
-  commands.push_back(convert_command());
-  commands.push_back(bench_command());
-  commands.push_back(tune_command());
-  return commands;
-}
 
 // Keeps the line breaks and indents of examples.
 class HelpFormatter : public CLI::Formatter {
@@ -69,14 +56,21 @@ void add_option(CLI::App& parser, const Option& option) {
   const auto add = [&]<typename T>(T* target) {
     if constexpr (std::is_same_v<T, bool>) {
       return parser.add_flag(option.name, *target, option.help);
-    } else if constexpr (std::is_arithmetic_v<T>) {
+    } else if constexpr (std::is_same_v<T, std::string> ||
+                         std::is_same_v<T, std::vector<std::string>>) {
+      return parser.add_option(option.name, *target, option.help)->type_name(option.value);
+    } else {
       const auto parse = [target, name = option.name](const std::string& text) {
-        *target = parse_number<T>(name, text);
+        if constexpr (std::is_same_v<T, fs::path>) {
+          *target = text;
+        } else if constexpr (std::is_same_v<T, int> || std::is_same_v<T, std::optional<int>>) {
+          *target = parse_number<int>(name, text);
+        } else {
+          *target = parse_number<double>(name, text);
+        }
       };
       return parser.add_option_function<std::string>(option.name, parse, option.help)
           ->type_name(option.value);
-    } else {
-      return parser.add_option(option.name, *target, option.help)->type_name(option.value);
     }
   };
   CLI::Option* added = std::visit(add, option.target);
@@ -97,9 +91,7 @@ void add_command(CLI::App& app, const Command& command, CommonOptions& common, b
     add_option(parser,
                {"--redact", &redact, "", "Keep prompts, values and paths out of every output"});
   add_option(parser, {"--threads", &common.threads, "N", "Threads to use (default: every core)"});
-  std::string examples = command.examples;
-  examples.erase(examples.find_last_not_of('\n') + 1);
-  parser.footer("Examples:\n" + examples + "\n\n" + kExitCodes);
+  parser.footer("Examples:\n" + command.examples + "\n\n" + kExitCodes);
 }
 
 int run_command(const Command& command, const CommonOptions& given, bool redact) {
@@ -115,10 +107,7 @@ int run_command(const Command& command, const CommonOptions& given, bool redact)
       if (!(given.*file.path).empty()) require_report_writable(file, given, command);
       options.*file.path = given.*file.path;
     }
-    if (options.threads < 0 || options.threads > kMostThreads) {
-      throw Error("--threads is out of range")
-          .help("give a number from 1 to " + std::to_string(kMostThreads));
-    }
+    if (options.threads != 0) require_in_range("--threads", options.threads, 1, kMostThreads);
     options.threads = thread_count(options.threads);
     return command.run(options);
   } catch (const Error& error) {
@@ -185,7 +174,10 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
   app.footer(std::string("Start with `driftline demo`. Each command has its own --help.\n\n") +
              kExitCodes);
-  const std::vector<Command> commands = all_commands();
+  // In the order that --help lists them.
+  const std::vector<Command> commands{demo_command(),    check_command(),   compare_command(),
+                                      capture_command(), inspect_command(), convert_command(),
+                                      bench_command(),   tune_command()};
   CommonOptions options{.threads = 0};
   bool redact = false;
   for (const Command& command : commands) add_command(app, command, options, redact);

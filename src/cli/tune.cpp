@@ -4,11 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cli/cost_options.h"
-#include "cli/gate_options.h"
-#include "cli/report_files.h"
-#include "report/json_report.h"
+#include "cli/options.h"
+#include "cli/output.h"
 #include "report/redactor.h"
+#include "support/lists.h"
 #include "support/text.h"
 #include "tune/summary.h"
 
@@ -21,8 +20,6 @@ struct TuneArguments {
   TuneRequest request;
   GateOptions gate;
   std::string objective;
-  std::string output;
-  std::string ledger;
   std::string csv;
   int samples = 0;
 };
@@ -35,20 +32,20 @@ TuneRequest request_of(const TuneArguments& arguments, const CommonOptions& comm
     throw Error("tune needs a contract")
         .help("give --max-kl, --max-error, --min-top1, --test or --contract");
   constexpr int kMostSamples = 100'000;
-  const int samples = std::max(arguments.samples, request.contract.samples.value_or(0));
-  if (arguments.samples < 0 || samples > kMostSamples)
-    throw Error("--samples is out of range")
-        .help("give a number from 1 to " + std::to_string(kMostSamples));
-  if (samples > 0) request.contract.samples = samples;
+  std::optional<int>& samples = request.contract.samples;
+  if (arguments.samples != 0) {
+    require_in_range("--samples", arguments.samples, 1, kMostSamples);
+    samples = std::max(arguments.samples, samples.value_or(0));
+  }
+  if (samples) require_in_range("--samples", *samples, 1, kMostSamples);
   if (!(request.budget >= 0)) throw Error("--budget is out of range").help("give it in seconds");
   if (request.ray.empty() && !request.ray_files.empty())
     throw Error("--ray-file is for a cluster").help("add --ray, or leave it out");
   finish_engine_options(request.engine, common);
   require_in_range(request.schedule);
   request.convert.threads = common.threads;
-  request.output = arguments.output;
   request.charts = !common.html.empty();
-  request.ledger = arguments.ledger.empty() ? arguments.output + ".ledger" : arguments.ledger;
+  if (request.ledger.empty()) request.ledger = request.output.string() + ".ledger";
   return request;
 }
 
@@ -73,25 +70,13 @@ int run_tune(const TuneArguments& arguments, const std::vector<fs::path>& inputs
   Table numbers = summary_numbers(result);
   if (common.redactor) common.redactor->apply(numbers);
   if (!arguments.csv.empty()) write_text(arguments.csv, numbers.csv());
-  Json more{{"output", result.winner < 0 ? Json() : Json(arguments.output)}};
+  Json more{{"output", result.winner < 0 ? Json() : Json(request.output.string())}};
   add_summary(result, more);
   write_reports(summary_document(result), std::move(more), common);
   return exit_code(result.report.verdict);
 }
 
 }  // namespace
-
-int inspect_ledger(const fs::path& path, const CommonOptions& common) {
-  const TuneResult result = read_ledger(path);
-  print(printable(path.string()) + ": ledger, " + counted(std::ssize(result.attempts), "attempt") +
-            "\n" + summary_terminal(result, true),
-        common);
-  Json json{{"schema", kJsonSchema}, {"command", "inspect"}, {"format", "ledger"}};
-  add_summary(result, json);
-  for (const char* key : {"winner", "qualified", "resumed", "not_run"}) json.erase(key);
-  if (!common.json.empty()) write_json(common.json, json);
-  return 0;
-}
 
 Command tune_command() {
   const auto arguments = std::make_shared<TuneArguments>();
@@ -110,15 +95,15 @@ Command tune_command() {
        {"MODEL", &request.model, "", "The baseline: an ONNX file, or what a recipe builds from"},
        {"--objective", &arguments->objective, "O",
         "size, memory, device-memory, setup, latency or throughput", true},
-       {"-o,--output", &arguments->output, "OUT", "Where the winner goes", true}}};
+       {"-o,--output", &request.output, "OUT", "Where the winner goes", true}}};
   arguments->gate.add_to(command.options);
-  command.options.insert(
-      command.options.end(),
+  append(
+      command.options,
       {{"--samples", &arguments->samples, "N",
         "Inputs for the search, and for each qualification (default: 32)"},
        {"--precision", &request.precisions, "P", "Try only this one; may be repeated"},
        {"--budget", &request.budget, "SECONDS", "Stop searching in time to finish within that"},
-       {"--ledger", &arguments->ledger, "FILE",
+       {"--ledger", &request.ledger, "FILE",
         "The record that a run resumes from (default: OUT.ledger)"},
        {"--recipe", &request.recipe, "RECIPE",
         "Use another builder: llama-quantize, model-connect, trtexec or a TOML file"},

@@ -1,15 +1,16 @@
-#include "report/chart_data.h"
-
+// chart_data of document.h.
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
+#include <cstdlib>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "judge/charts.h"
+#include "report/document.h"
 #include "support/json.h"
+#include "support/lists.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -69,15 +70,12 @@ std::vector<const Course*> chosen_courses(const Charts& charts) {
   std::set<std::string> streams;
   for (const Course& course : charts.courses) {
     if (course.points.empty()) continue;
-    const bool faulty =
-        std::ranges::count(course.points, Standing::fault, &ChartPoint::standing) > 0;
-    const int later = faulty ? 1 : 2;
+    const int later = contains(course.points, Standing::fault, &ChartPoint::standing) ? 1 : 2;
     ranked.emplace_back(streams.insert(course.stream).second ? 0 : later, &course);
   }
   std::ranges::sort(ranked);
   std::vector<const Course*> chosen;
-  for (std::size_t i = 0; i < std::min(ranked.size(), kMostCourses); ++i)
-    chosen.push_back(ranked[i].second);
+  for (const auto& [rank, course] : first_of(ranked, kMostCourses)) chosen.push_back(course);
   std::ranges::sort(chosen);
   return chosen;
 }
@@ -109,9 +107,8 @@ class ChartData {
       data["courses"].push_back(course_json(*course, kMostPoints / courses.size()));
     add_grids(charts.steps, data["grids"]);
     add_maps(charts.maps, data["maps"]);
-    for (const Fault& fault : report_.faults) {
-      if (data["faults"].size() < kMostChartedFaults) data["faults"].push_back(fault_json(fault));
-    }
+    for (const Fault& fault : first_of(report_.faults, kMostChartedFaults))
+      data["faults"].push_back(module_numbers(first_of(fault.modules, kMostLayers)));
     data["modules"] = modules_json(courses);
     data["names"] = Json::array();
     for (const std::string& name : names_.names()) data["names"].push_back(name_text(name));
@@ -137,12 +134,10 @@ class ChartData {
             {"points", points}};
   }
 
-  Json fault_json(const Fault& fault) {
-    Json modules = Json::array();
-    for (const std::string& module : fault.modules) {
-      if (modules.size() < kMostLayers) modules.push_back(names_(module));
-    }
-    return modules;
+  Json module_numbers(std::span<const std::string> modules) {
+    Json numbers = Json::array();
+    for (const std::string& module : modules) numbers.push_back(names_(module));
+    return numbers;
   }
 
   // The outer ones, if there are too many.
@@ -157,17 +152,14 @@ class ChartData {
       const auto deepest = depth(std::ranges::max(kept, {}, depth));
       std::erase_if(kept, [&](const std::string& name) { return depth(name) == deepest; });
     }
-    Json modules = Json::array();
-    for (const std::string& module : kept) modules.push_back(names_(module));
-    return modules;
+    return module_numbers(kept);
   }
 
   void add_grids(const std::vector<StepError>& steps, Json& grids) {
     Numbering streams;
     for (const StepError& each : steps) streams(each.stream);
-    for (const std::string& stream : streams.names()) {
-      if (grids.size() < kMostGrids) grids.push_back(grid_json(steps, stream));
-    }
+    for (const std::string& stream : first_of(streams.names(), kMostGrids))
+      grids.push_back(grid_json(steps, stream));
   }
 
   Json grid_json(const std::vector<StepError>& errors, const std::string& stream) {

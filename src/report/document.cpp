@@ -7,24 +7,24 @@
 #include <array>
 
 #include "support/files.h"
+#include "support/lists.h"
 #include "support/text.h"
+#include "verdict/finding.h"
 
 namespace driftline {
 namespace {
 
-using Facts = std::vector<std::pair<std::string, std::string>>;
-
 constexpr std::size_t kMostNamed = 40;
 
-Facts without_blanks(Facts facts) {
-  std::erase_if(facts, [](const auto& fact) { return fact.second.empty(); });
+std::vector<Fact> without_blanks(std::vector<Fact> facts) {
+  std::erase_if(facts, [](const Fact& fact) { return fact.text.empty(); });
   return facts;
 }
 
 std::string parameters_text(const Fault& fault) {
   std::vector<std::string> parts;
   for (const auto& [name, values] : fault.parameters) {
-    const std::span shown = std::span(values).first(std::min(values.size(), kMostNamed));
+    const std::span shown = first_of(values, kMostNamed);
     parts.push_back(fmt::format("{} = {:.6g}{}", name, fmt::join(shown, ", "),
                                 shown.size() < values.size() ? ", ..." : ""));
   }
@@ -33,13 +33,10 @@ std::string parameters_text(const Fault& fault) {
 
 Section repeat_section(const Repeat& repeat) {
   Section section{"Since the earlier check", {{"what", "result"}}};
-  for (const auto& [name, verdict] : repeat.stages)
-    section.table.rows.push_back({name, verdict ? verdict_name(*verdict) : "not run"});
-  for (const auto& [label, faults] : {std::pair("fixed", &repeat.fixed),
-                                      {"remains", &repeat.remaining},
-                                      {"new", &repeat.added},
-                                      {"not reached", &repeat.unchecked}}) {
-    for (const Fault& fault : *faults)
+  for (const Repeat::Stage& stage : repeat.stages)
+    section.table.rows.push_back({stage.name, stage_result(stage)});
+  for (const auto& [label, member] : kRepeatLists) {
+    for (const Fault& fault : repeat.*member)
       section.table.rows.push_back({fault_place(fault) + ": " + fault.summary, label});
   }
   return section;
@@ -99,23 +96,23 @@ Section acceptance_section(const Report& report) {
 }
 
 Section preflight_section(const Preflight& preflight) {
-  Facts facts;
+  std::vector<Fact> facts;
   for (const auto& [side, files] :
        {std::pair("reference", &preflight.reference), {"candidate", &preflight.candidate}}) {
     for (const auto& [path, bytes, xxh128] : *files)
-      facts.emplace_back(side, fmt::format("{}, {}, XXH128 {}", path, byte_size(bytes), xxh128));
+      facts.push_back({side, fmt::format("{}, {}, XXH128 {}", path, byte_size(bytes), xxh128)});
   }
-  facts.insert(facts.end(), {{"reference's revision", preflight.revision},
-                             {"reference's type", preflight.reference_dtype},
-                             {"candidate's type", preflight.candidate_dtype},
-                             {"weights that differ", listed(preflight.differing, kMostNamed)},
-                             {"missing or rewritten", listed(preflight.missing, kMostNamed)},
-                             {"only in the candidate", listed(preflight.unpaired, kMostNamed)},
-                             {"unused", listed(preflight.unused, kMostNamed)},
-                             {"settings that differ", listed(preflight.settings, kMostNamed)}});
+  append(facts, {{"reference's revision", preflight.revision},
+                 {"reference's type", preflight.reference_dtype},
+                 {"candidate's type", preflight.candidate_dtype},
+                 {"weights that differ", listed(preflight.differing, kMostNamed)},
+                 {"missing or rewritten", listed(preflight.missing, kMostNamed)},
+                 {"only in the candidate", listed(preflight.unpaired, kMostNamed)},
+                 {"unused", listed(preflight.unused, kMostNamed)},
+                 {"settings that differ", listed(preflight.settings, kMostNamed)}});
   Section section{"Files and weights", {{"item", "value"}}, true};
-  for (const auto& [name, value] : without_blanks(facts))
-    section.table.rows.push_back({name, value});
+  for (const Fact& fact : without_blanks(facts))
+    section.table.rows.push_back({fact.label, fact.text});
   return section;
 }
 
@@ -125,32 +122,42 @@ std::string fault_place(const Fault& fault) {
   return fault.modules.empty() || fault.modules[0].empty() ? "the model" : fault.modules[0];
 }
 
-Facts fault_facts(const Fault& fault, const Report& report) {
-  std::string error = fault.error ? scientific(*fault.error) : "";
-  if (fault.error && fault.floor)
-    error += fmt::format("; {} rounding explains {}", fault.arithmetic, scientific(*fault.floor));
-  const std::string cause =
-      fault.cause + (fault.proven || fault.cause == "unknown" ? "" : " (not proven)");
+std::string fault_error(const Fault& fault) {
+  if (!fault.error) return "";
+  std::string text = scientific(*fault.error);
+  if (fault.floor)
+    text += fmt::format("; {} rounding explains {}", fault.arithmetic, scientific(*fault.floor));
+  return text;
+}
+
+std::string fault_cause(const Fault& fault) {
+  std::string text = fault.cause;
+  if (!fault.proven && cause_named(fault.cause) != Cause::unknown) text += " (not proven)";
+  if (!fault.explanation.empty()) text += ": " + fault.explanation;
+  return text;
+}
+
+std::vector<Fact> fault_facts(const Fault& fault, const Report& report) {
+  std::string source = fault.source;
+  if (!source.empty() && !fault.operation.empty()) source += " (" + fault.operation + ")";
   const bool nodes = report.command != "compare" && !report.engine.empty();
   const std::size_t first = std::min<std::size_t>(fault.modules.size(), 1);
   return without_blanks(
-      {{"Source",
-        fault.source +
-            (fault.source.empty() || fault.operation.empty() ? "" : " (" + fault.operation + ")")},
-       {nodes ? report.engine + " node" : "Tensor", fault.node},
+      {{"Source", source, true},
+       {nodes ? report.engine + " node" : "Tensor", fault.node, true},
        {"Stream", fault.stream.value_or("")},
        {"Step", fault.step > 0 ? std::to_string(fault.step) : ""},
-       {"Also in", listed(std::span(fault.modules).subspan(first), kMostNamed)},
+       {"Also in", listed(std::span(fault.modules).subspan(first), kMostNamed), true},
        {"Smallest input", fault.input},
-       {"Error here", error},
-       {"Cause", fault.explanation.empty() ? cause : cause + ": " + fault.explanation},
+       {"Error here", fault_error(fault)},
+       {"Cause", fault_cause(fault)},
        {"Proof", fault.proof},
        {"Where", fault.evidence},
        {"Figures", parameters_text(fault)},
        {"Optimiser passes", listed(fault.passes, kMostNamed)}});
 }
 
-Facts error_facts(const Error& error) {
+std::vector<Fact> error_facts(const Error& error) {
   return without_blanks(
       {{"Where", error.where()}, {"Note", error.note_text()}, {"Help", error.help_text()}});
 }
@@ -178,8 +185,7 @@ std::vector<Section> detail_sections(const Report& report) {
   if (report.again) sections.push_back(repeat_section(*report.again));
   sections.push_back(stages_section(report));
   std::ranges::transform(report.placements, std::back_inserter(sections), placement_section);
-  sections.insert(sections.end(),
-                  {outputs_section(report), costs_section(report), acceptance_section(report)});
+  append(sections, {outputs_section(report), costs_section(report), acceptance_section(report)});
   if (report.preflight) sections.push_back(preflight_section(*report.preflight));
   std::erase_if(sections, [](const Section& section) { return section.table.rows.empty(); });
   return sections;

@@ -1,7 +1,10 @@
 // A result as the files for people and for CI hold it: HTML, Markdown and JUnit.
 #pragma once
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -44,15 +47,41 @@ struct Document {
   std::vector<Section> sections;  // the command's own
 };
 
-// The labelled lines that describe a fault, after its place and summary. None is empty.
-std::vector<std::pair<std::string, std::string>> fault_facts(const Fault& fault,
-                                                             const Report& report);
+struct Fact {
+  std::string label;
+  std::string text;
+  bool code = false;  // it is a name from a model or its source, not prose
+};
+
+// The lines that describe a fault, after its place and summary. None is empty.
+std::vector<Fact> fault_facts(const Fault& fault, const Report& report);
 
 // The same for an error: where, note and help.
-std::vector<std::pair<std::string, std::string>> error_facts(const Error& error);
+std::vector<Fact> error_facts(const Error& error);
 
 // Its first module, or "the model".
 std::string fault_place(const Fault& fault);
+// "3.1e-1; fp32 rounding explains 2.0e-7"; empty if it was not measured.
+std::string fault_error(const Fault& fault);
+// "scale (not proven): its explanation".
+std::string fault_cause(const Fault& fault);
+
+// What may have become of an earlier check's faults.
+inline constexpr auto kRepeatLists =
+    std::to_array<std::pair<const char*, std::vector<Fault> Repeat::*>>(
+        {{"fixed", &Repeat::fixed},
+         {"remains", &Repeat::remaining},
+         {"new", &Repeat::added},
+         {"not reached", &Repeat::unchecked}});
+
+inline const char* stage_result(const Repeat::Stage& stage) {
+  return stage.verdict ? verdict_name(*stage.verdict) : "not run";
+}
+
+template <typename Item>
+std::span<const Item> first_of(const std::vector<Item>& items, std::size_t most) {
+  return std::span(items).first(std::min(items.size(), most));
+}
 
 // "PASS", "FAIL", "INCONCLUSIVE" or "ERROR", and the sentence that follows it.
 std::string verdict_label(const Document& document);
@@ -66,6 +95,10 @@ std::vector<Section> detail_sections(const Report& report);
 
 // Cuts the table to `most` rows, and one that says how many more there are.
 Table abridged(Table table, std::size_t most);
+
+// What the page's script draws, cut down to a size that does not grow with the run, as JSON that is
+// safe inside a <script> element. src/report/page/charts.js describes its keys.
+std::string chart_data(const Document& document);
 
 // One self-contained page, which requests nothing.
 std::string render_html(const Document& document);

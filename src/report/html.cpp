@@ -5,7 +5,6 @@
 
 #include "judge/charts.h"
 #include "page_assets.h"
-#include "report/chart_data.h"
 #include "report/document.h"
 #include "support/text.h"
 
@@ -28,11 +27,9 @@ constexpr std::string_view kPatterns = R"(<svg id="shared" aria-hidden="true">
 </svg>
 )";
 
-std::string facts_html(const std::vector<std::pair<std::string, std::string>>& facts) {
+std::string facts_html(const std::vector<Fact>& facts) {
   std::string text = "<dl>\n";
-  for (const auto& [label, value] : facts) {
-    const bool code =
-        label == "Source" || label == "Tensor" || label == "Also in" || label.ends_with(" node");
+  for (const auto& [label, value, code] : facts) {
     text += fmt::format("<dt>{}</dt><dd{}>{}</dd>\n", html_text(label),
                         code ? R"( class="code")" : "", html_text(value));
   }
@@ -111,8 +108,7 @@ class Page {
 
   void add_faults() {
     std::string cards;
-    for (std::size_t i = 0; i < std::min(report_.faults.size(), kMostFaults); ++i) {
-      const Fault& fault = report_.faults[i];
+    for (int number = 0; const Fault& fault : first_of(report_.faults, kMostFaults)) {
       cards += fmt::format(
           R"(<article class="card fault" id="fault-{0}">
 <p class="place"><span class="number">{0}</span><span class="code">{1}</span>
@@ -120,7 +116,7 @@ class Page {
 <h3>{4}</h3>
 {5}</article>
 )",
-          i + 1, html_text(fault_place(fault)), html_text(fault.cause),
+          ++number, html_text(fault_place(fault)), html_text(fault.cause),
           fault.proven ? "proven" : "not proven", html_text(fault.summary),
           facts_html(fault_facts(fault, report_)));
     }
@@ -133,7 +129,7 @@ class Page {
     std::string items;
     for (const auto& [label, texts] :
          {std::pair("warning", &report_.warnings), {"note", &report_.notes}}) {
-      for (const std::string& text : std::span(*texts).first(std::min(texts->size(), kMostRows)))
+      for (const std::string& text : first_of(*texts, kMostRows))
         items += fmt::format("<li class=\"{0}\"><b>{0}</b> {1}</li>\n", label, html_text(text));
     }
     if (!items.empty()) body_ += "<ul class=\"remarks\">\n" + items + "</ul>\n";

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "report/placement.h"
+#include "report/document.h"
 #include "support/files.h"
 
 namespace driftline {
@@ -14,14 +14,27 @@ Json or_null(const std::optional<T>& value) {
 
 Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-namespace {
+// The JSON library finds each to_json by its type, and so makes arrays of these too.
+void to_json(Json& json, const PrecisionCost& cost) {
+  json = {{"module", cost.module}, {"source", cost.source}, {"error", cost.error}};
+}
 
-Json fault_json(const Fault& fault) {
+void to_json(Json& json, const FileDigest& file) {
+  json = {{"path", file.path}, {"bytes", file.bytes}, {"xxh128", file.xxh128}};
+}
+
+void to_json(Json& json, const PlacedNodes& group) {
+  json = {{"operation", group.operation}, {"provider", group.provider},
+          {"nodes", group.nodes},         {"time_share", group.time_share},
+          {"on_shapes", group.on_shapes}, {"device_inputs", group.device_inputs}};
+}
+
+void to_json(Json& json, const Fault& fault) {
   Json parameters = Json::object();
   for (const auto& [name, values] : fault.parameters) {
     parameters[name] = values.size() == 1 ? Json(values[0]) : Json(values);
   }
-  return {{"modules", fault.modules},
+  json = {{"modules", fault.modules},
           {"node", or_null(fault.node)},
           {"step", fault.step},
           {"stream", or_null(fault.stream)},
@@ -41,36 +54,47 @@ Json fault_json(const Fault& fault) {
           {"input", or_null(fault.input)}};
 }
 
-Json faults_json(const std::vector<Fault>& faults) {
-  Json entries = Json::array();
-  for (const Fault& fault : faults) entries.push_back(fault_json(fault));
-  return entries;
+void to_json(Json& json, const OutputAgreement& output) {
+  json = {{"name", output.name},
+          {"error", output.error},
+          {"kl", or_null(output.kl)},
+          {"top1", or_null(output.top1)}};
 }
 
-Json repeat_json(const Repeat& repeat) {
-  Json stages = Json::array();
-  for (const auto& [name, verdict] : repeat.stages)
-    stages.push_back({{"name", name}, {"verdict", verdict ? verdict_name(*verdict) : "not run"}});
-  return {{"stages", stages},
-          {"fixed", faults_json(repeat.fixed)},
-          {"remaining", faults_json(repeat.remaining)},
-          {"new", faults_json(repeat.added)},
-          {"unchecked", faults_json(repeat.unchecked)}};
+void to_json(Json& json, const PlacedAttention& attention) {
+  json = {{"node", attention.node},
+          {"kernel", or_null(attention.kernel)},
+          {"provider", or_null(attention.provider)},
+          {"head_size", attention.head_size},
+          {"borrows_from", or_null(attention.borrows_from)}};
 }
 
-Json preflight_json(const Preflight& preflight) {
-  const auto files = [](const std::vector<FileDigest>& digests) {
-    Json entries = Json::array();
-    for (const auto& [path, bytes, xxh128] : digests)
-      entries.push_back({{"path", path}, {"bytes", bytes}, {"xxh128", xxh128}});
-    return entries;
-  };
-  return {{"reference",
-           {{"files", files(preflight.reference)},
+void to_json(Json& json, const Placement& placement) {
+  json = {{"graph", placement.graph},       {"stream", or_null(placement.stream.value_or(""))},
+          {"provider", placement.provider}, {"arithmetic", or_null(placement.arithmetic)},
+          {"taken", placement.taken},       {"fallbacks", placement.fallbacks},
+          {"inserted", placement.inserted}, {"attention", placement.attention}};
+}
+
+void to_json(Json& json, const Repeat::Stage& stage) {
+  json = {{"name", stage.name}, {"verdict", stage_result(stage)}};
+}
+
+void to_json(Json& json, const Repeat& repeat) {
+  json = {{"stages", repeat.stages},
+          {"fixed", repeat.fixed},
+          {"remaining", repeat.remaining},
+          {"new", repeat.added},
+          {"unchecked", repeat.unchecked}};
+}
+
+void to_json(Json& json, const Preflight& preflight) {
+  json = {{"reference",
+           {{"files", preflight.reference},
             {"revision", or_null(preflight.revision)},
             {"dtype", or_null(preflight.reference_dtype)}}},
           {"candidate",
-           {{"files", files(preflight.candidate)}, {"dtype", or_null(preflight.candidate_dtype)}}},
+           {{"files", preflight.candidate}, {"dtype", or_null(preflight.candidate_dtype)}}},
           {"differing", preflight.differing},
           {"missing", preflight.missing},
           {"unpaired", preflight.unpaired},
@@ -78,24 +102,13 @@ Json preflight_json(const Preflight& preflight) {
           {"settings", preflight.settings}};
 }
 
-}  // namespace
+Json placements_json(const std::vector<Placement>& placements) { return placements; }
 
 Json report_json(const Report& report) {
-  Json outputs = Json::array();
-  for (const OutputAgreement& output : report.outputs) {
-    outputs.push_back({{"name", output.name},
-                       {"error", output.error},
-                       {"kl", or_null(output.kl)},
-                       {"top1", or_null(output.top1)}});
-  }
-  Json costs = Json::array();
-  for (const PrecisionCost& cost : report.costs) {
-    costs.push_back({{"module", cost.module}, {"source", cost.source}, {"error", cost.error}});
-  }
   return {{"schema", kJsonSchema},
           {"verdict", verdict_name(report.verdict)},
-          {"faults", faults_json(report.faults)},
-          {"doubts", faults_json(report.doubts)},
+          {"faults", report.faults},
+          {"doubts", report.doubts},
           {"coverage",
            {{"compared", report.coverage.compared},
             {"unmatched", report.coverage.unmatched},
@@ -104,15 +117,15 @@ Json report_json(const Report& report) {
             {"trials", report.coverage.trials}}},
           {"command", report.command},
           {"headline", report.headline},
-          {"outputs", outputs},
-          {"costs", costs},
+          {"outputs", report.outputs},
+          {"costs", report.costs},
           {"acceptance", report.acceptance},
-          {"placements", placements_json(report.placements)},
+          {"placements", report.placements},
           {"stages", report.stages},
           {"warnings", report.warnings},
           {"notes", report.notes},
-          {"preflight", report.preflight ? preflight_json(*report.preflight) : Json()},
-          {"again", report.again ? repeat_json(*report.again) : Json()}};
+          {"preflight", or_null(report.preflight)},
+          {"again", or_null(report.again)}};
 }
 
 Json error_json(const Error& error) {

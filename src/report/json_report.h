@@ -12,6 +12,7 @@ inline constexpr int kJsonSchema = 1;
 
 Json report_json(const Report& report);
 Json error_json(const Error& error);
+Json placements_json(const std::vector<Placement>& placements);
 
 // Writes atomically. Invalid UTF-8 becomes U+FFFD; NaN and infinity become null.
 void write_json(const std::filesystem::path& path, const Json& json);

@@ -18,9 +18,9 @@ std::string xml_text(std::string_view text) {
   return escaped;
 }
 
-std::string lines_of(const std::vector<std::pair<std::string, std::string>>& facts) {
+std::string lines_of(const std::vector<Fact>& facts) {
   std::string text;
-  for (const auto& [label, value] : facts) text += xml_text(label + ": " + value) + "\n";
+  for (const Fact& fact : facts) text += xml_text(fact.label + ": " + fact.text) + "\n";
   return text;
 }
 
@@ -66,12 +66,11 @@ std::string render_junit(const Document& document) {
   const std::string counts = fmt::format(
       R"(tests="{}" failures="{}" errors="{}")", std::max<std::size_t>(failures, 1),
       failures + (outcome.element == "failure" ? 1 : 0), outcome.element == "error" ? 1 : 0);
-  std::vector<std::pair<std::string, std::string>> log{
-      {verdict_label(document), headline_of(document)}};
+  std::vector<Fact> log{{verdict_label(document), headline_of(document)}};
   const Section uncompared = uncompared_section(report);
-  for (const auto& row : uncompared.table.rows) log.emplace_back(row[0], row[1]);
-  for (const std::string& warning : report.warnings) log.emplace_back("warning", warning);
-  for (const std::string& note : report.notes) log.emplace_back("note", note);
+  for (const auto& row : uncompared.table.rows) log.push_back({row[0], row[1]});
+  for (const std::string& warning : report.warnings) log.push_back({"warning", warning});
+  for (const std::string& note : report.notes) log.push_back({"note", note});
   return fmt::format(
       "{0} {1}>\n  <testsuite name=\"driftline {2}\" {1} skipped=\"0\">\n{3}"
       "    <system-out>{4}</system-out>\n  </testsuite>\n</testsuites>\n",

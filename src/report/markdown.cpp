@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include "report/document.h"
-#include "support/text.h"
 
 namespace driftline {
 namespace {
@@ -10,10 +9,10 @@ namespace {
 constexpr std::size_t kMostMarkdownFaults = 100;
 constexpr std::size_t kMostMarkdownRows = 1000;
 
-std::string list_of(const std::vector<std::pair<std::string, std::string>>& facts) {
+std::string list_of(const std::vector<Fact>& facts) {
   std::string text;
-  for (const auto& [label, value] : facts)
-    text += fmt::format("- **{}:** {}\n", markdown_text(label), markdown_text(value));
+  for (const Fact& fact : facts)
+    text += fmt::format("- **{}:** {}\n", markdown_text(fact.label), markdown_text(fact.text));
   return text.empty() ? text : text + "\n";
 }
 
@@ -30,9 +29,8 @@ std::string render_markdown(const Document& document) {
   std::string text = fmt::format("{}{}\n\n{}: {}\n\n", kMarkdownStart, report.command,
                                  verdict_label(document), markdown_text(headline_of(document)));
   if (document.error) text += list_of(error_facts(*document.error));
-  for (std::size_t i = 0; i < std::min(report.faults.size(), kMostMarkdownFaults); ++i) {
-    const Fault& fault = report.faults[i];
-    text += fmt::format("## Fault {}, in {}: {}\n\n{}", i + 1, markdown_text(fault_place(fault)),
+  for (int number = 0; const Fault& fault : first_of(report.faults, kMostMarkdownFaults)) {
+    text += fmt::format("## Fault {}, in {}: {}\n\n{}", ++number, markdown_text(fault_place(fault)),
                         markdown_text(fault.summary), list_of(fault_facts(fault, report)));
   }
   if (report.faults.size() > kMostMarkdownFaults)

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "judge/charts.h"
+#include "support/lists.h"
 #include "verdict/finding.h"
 
 namespace driftline {
@@ -72,8 +73,7 @@ void hide_test_output(std::string& text) {
 }  // namespace
 
 void Redactor::hide(const std::string& secret, bool path) {
-  if (secret.find_first_not_of(" \t\r\n") == std::string::npos ||
-      std::ranges::count(kOwnWords, secret) > 0)
+  if (secret.find_first_not_of(" \t\r\n") == std::string::npos || contains(kOwnWords, secret))
     return;
   const auto longer = [&](const Secret& other) { return other.text.size() > secret.size(); };
   secrets_.insert(std::ranges::partition_point(secrets_, longer), {secret, path});
@@ -88,8 +88,6 @@ void Redactor::hide_path(const std::string& path) {
     hide(form.string(), true);
   if (absolute.has_extension()) hide(absolute.filename().string(), true);
 }
-
-void Redactor::hide_text(const std::string& text) { hide(text, false); }
 
 std::string Redactor::text(std::string text) const {
   hide_test_output(text);
@@ -141,9 +139,8 @@ void Redactor::apply(Report& report) const {
                                           &report.warnings, &report.notes, &report.stages})
     apply(*texts);
   if (report.again) {
-    for (const auto list :
-         {&Repeat::fixed, &Repeat::remaining, &Repeat::added, &Repeat::unchecked}) {
-      for (Fault& fault : (*report.again).*list) apply(fault);
+    for (const auto& [label, member] : kRepeatLists) {
+      for (Fault& fault : (*report.again).*member) apply(fault);
     }
   }
   if (report.preflight) {

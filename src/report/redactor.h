@@ -2,7 +2,6 @@
 // stay, and so do the sizes of errors, and a source line's file name.
 #pragma once
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "report/document.h"
@@ -15,7 +14,7 @@ class Redactor {
   // Both are taken out wherever they stand as whole words. Any absolute path of this machine is
   // too, given or not.
   void hide_path(const std::string& path);
-  void hide_text(const std::string& text);
+  void hide_text(const std::string& text) { hide(text, false); }
 
   [[nodiscard]] std::string text(std::string text) const;
   [[nodiscard]] Error error(const Error& error) const;

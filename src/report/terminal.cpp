@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <map>
 #include <span>
 
 #include "report/document.h"
-#include "report/placement.h"
 #include "support/text.h"
 
 namespace driftline {
@@ -76,24 +76,15 @@ void add_fault(Screen& page, const Fault& fault, const Report& report) {
     page.line("  also in: ", listed(std::span(fault.modules).subspan(1), 2));
   }
   page.line("  smallest input: ", fault.input);
-  if (fault.error) {
-    std::string text = scientific(*fault.error);
-    if (fault.floor) {
-      text += fmt::format("; {} rounding explains {}", fault.arithmetic, scientific(*fault.floor));
-    }
-    page.line("  error here: ", text);
-  }
-  const std::string cause =
-      fault.cause + (fault.proven || fault.cause == "unknown" ? "" : " (not proven)");
-  page.line("  cause:  ", fault.explanation.empty() ? cause : cause + ": " + fault.explanation);
+  page.line("  error here: ", fault_error(fault));
+  page.line("  cause:  ", fault_cause(fault));
   page.line("  proof:  ", fault.proof);
   if (!fault.proven) page.line("  where:  ", fault.evidence);
   page.blank();
 }
 
-void add_outputs(Screen& page, std::span<const OutputAgreement> outputs) {
+void add_outputs(Screen& page, std::vector<OutputAgreement> shown) {
   // A cache has scores of outputs, so beyond the first, the worst are shown.
-  std::vector<OutputAgreement> shown(outputs.begin(), outputs.end());
   if (shown.size() > kOutputsShown) {
     std::ranges::stable_sort(shown.begin() + 1, shown.end(), std::greater<>(),
                              [](const OutputAgreement& output) {
@@ -111,26 +102,79 @@ void add_outputs(Screen& page, std::span<const OutputAgreement> outputs) {
   }
 }
 
-void add_costs(Screen& page, std::span<const PrecisionCost> costs) {
-  for (const PrecisionCost& cost : costs.first(std::min(costs.size(), kCostsShown))) {
+void add_costs(Screen& page, const std::vector<PrecisionCost>& costs) {
+  for (const PrecisionCost& cost : first_of(costs, kCostsShown)) {
     page.line("costliest: ",
               fmt::format("{} in {} ({})", scientific(cost.error), cost.module, cost.source));
   }
 }
 
 void add_repeat(Screen& page, const Repeat& repeat) {
-  for (const auto& [label, faults] : {std::pair("fixed: ", &repeat.fixed),
-                                      {"remains: ", &repeat.remaining},
-                                      {"new: ", &repeat.added},
-                                      {"not reached: ", &repeat.unchecked}}) {
-    for (const Fault& fault : std::span(*faults).first(std::min(faults->size(), kFaultsShown)))
-      page.line(label, fault_place(fault) + ": " + fault.summary);
+  for (const auto& [label, member] : kRepeatLists) {
+    for (const Fault& fault : first_of(repeat.*member, kFaultsShown))
+      page.line(std::string(label) + ": ", fault_place(fault) + ": " + fault.summary);
   }
   std::vector<std::string> stages;
-  for (const auto& [name, verdict] : repeat.stages)
-    stages.push_back(fmt::format("{} ({})", name, verdict ? verdict_name(*verdict) : "not run"));
+  for (const Repeat::Stage& stage : repeat.stages)
+    stages.push_back(fmt::format("{} ({})", stage.name, stage_result(stage)));
   page.line("stages: ", fmt::format("{}", fmt::join(stages, ", ")));
   page.blank();
+}
+
+std::string percent(double share) {
+  return share > 0 && share < 0.005 ? "<1%" : fmt::format("{:.0f}%", 100 * share);
+}
+
+std::string nodes_total(std::span<const PlacedNodes> groups) {
+  std::int64_t nodes = 0;
+  double share = 0;
+  for (const PlacedNodes& group : groups) {
+    nodes += std::ssize(group.nodes);
+    share += group.time_share;
+  }
+  return fmt::format("{}, {} of the time", counted(nodes, "node"), percent(share));
+}
+
+std::string nodes_listed(std::span<const PlacedNodes> groups, bool with_provider) {
+  std::vector<std::string> items;
+  for (const PlacedNodes& group : groups) {
+    items.push_back(fmt::format("{} {}{} ({})", group.nodes.size(), group.operation,
+                                with_provider ? " on " + group.provider : "",
+                                percent(group.time_share)));
+  }
+  return listed(items);
+}
+
+std::string attention_kinds(std::span<const PlacedAttention> attention) {
+  std::map<std::string, int> kinds;
+  for (const PlacedAttention& entry : attention) {
+    ++kinds[fmt::format("of head size {}{}{}{}", entry.head_size,
+                        entry.borrows_from.empty() ? "" : " with borrowed keys",
+                        entry.provider.empty() ? "" : " on " + entry.provider,
+                        entry.kernel.empty() ? "" : " (" + entry.kernel + ")")];
+  }
+  std::vector<std::string> items;
+  items.reserve(kinds.size());
+  for (const auto& [kind, count] : kinds) items.push_back(fmt::format("{} {}", count, kind));
+  return listed(items);
+}
+
+void add_placements(Screen& page, std::span<const Placement> placements) {
+  for (const Placement& placement : placements) {
+    page.line("provider ",
+              fmt::format("{}{}: {}{}", placement.provider,
+                          placements.size() > 1 || placement.stream ? ", " + placement.graph : "",
+                          nodes_total(placement.taken),
+                          placement.arithmetic.empty() ? "" : ", in " + placement.arithmetic));
+    std::vector<PlacedNodes> on_data;
+    std::vector<PlacedNodes> on_shapes;
+    std::ranges::partition_copy(placement.fallbacks, std::back_inserter(on_shapes),
+                                std::back_inserter(on_data), &PlacedNodes::on_shapes);
+    page.line("  fell back: ", nodes_listed(on_data, true));
+    if (!on_shapes.empty()) page.line("  shapes worked out on the CPU: ", nodes_total(on_shapes));
+    page.line("  inserted: ", nodes_listed(placement.inserted, false));
+    page.line("  attention: ", attention_kinds(placement.attention));
+  }
 }
 
 }  // namespace
@@ -153,9 +197,7 @@ std::string render_terminal(const Report& report, bool colour) {
   if (report.verdict == Verdict::inconclusive) page.heading(kYellow, "INCONCLUSIVE", headline);
   page.blank();
   if (report.again) add_repeat(page, *report.again);
-  for (std::size_t i = 0; i < std::min(report.faults.size(), kFaultsShown); ++i) {
-    add_fault(page, report.faults[i], report);
-  }
+  for (const Fault& fault : first_of(report.faults, kFaultsShown)) add_fault(page, fault, report);
   if (report.faults.size() > kFaultsShown) {
     const auto rest = static_cast<std::int64_t>(report.faults.size() - kFaultsShown);
     page.line("and ", counted(rest, "more fault") + "; --json lists them all");
@@ -163,13 +205,19 @@ std::string render_terminal(const Report& report, bool colour) {
   }
   add_outputs(page, report.outputs);
   if (report.faults.empty()) add_costs(page, report.costs);
-  for (const std::string& line : placement_lines(report.placements)) page.line("", line);
+  add_placements(page, report.placements);
   page.line("checked: ", fmt::format("{}", fmt::join(report.stages, ", then ")));
   page.line("not judged: ", listed(report.coverage.unmatched));
   page.line("not exercised: ", listed(report.coverage.unexercised));
   for (const std::string& warning : report.warnings)
     page.heading(kYellow, "warning", ": " + warning);
   for (const std::string& note : report.notes) page.line("note: ", note);
+  return page.finish();
+}
+
+std::string render_placements(std::span<const Placement> placements) {
+  Screen page(false);
+  add_placements(page, placements);
   return page.finish();
 }
 

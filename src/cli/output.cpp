@@ -1,9 +1,12 @@
-#include "cli/report_files.h"
+#include "cli/output.h"
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "formats/open.h"
 #include "reference/inputs.h"
@@ -11,6 +14,7 @@
 #include "report/redactor.h"
 #include "report/terminal.h"
 #include "support/files.h"
+#include "support/lists.h"
 #include "support/progress.h"
 
 namespace driftline {
@@ -20,6 +24,7 @@ namespace fs = std::filesystem;
 
 std::vector<std::string> values_of(const Option& option) {
   if (const auto* one = std::get_if<std::string*>(&option.target)) return {**one};
+  if (const auto* path = std::get_if<fs::path*>(&option.target)) return {(*path)->string()};
   const auto* several = std::get_if<std::vector<std::string>*>(&option.target);
   return several != nullptr ? **several : std::vector<std::string>();
 }
@@ -34,7 +39,7 @@ std::vector<std::string> prompts_in(const std::string& file) {
 
 void hide_option(const Option& option, const std::string& value, Redactor& redactor) {
   const auto is = [&](std::initializer_list<std::string_view> kinds) {
-    return std::ranges::count(kinds, option.value) > 0;
+    return contains(kinds, option.value);
   };
   if (is({"TEXT", "'COMMAND {}'"})) redactor.hide_text(value);
   if (is({"", "PATH", "FILE", "DIR", "OUT", "PREFIX", "REFERENCE"})) redactor.hide_path(value);
@@ -44,12 +49,44 @@ void hide_option(const Option& option, const std::string& value, Redactor& redac
   for (const std::string& prompt : prompts_in(value)) redactor.hide_text(prompt);
 }
 
+std::FILE* text_stream(const CommonOptions& options) {
+  const auto takes_it = [&](const ReportFile& file) { return options.*file.path == "/dev/stdout"; };
+  return std::ranges::any_of(kReportFiles, takes_it) ? stderr : stdout;
+}
+
+void write_out(std::string_view text, const CommonOptions& options) {
+  clear_progress();
+  std::FILE* stream = text_stream(options);
+  const bool written =
+      std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  if (!written && errno != EPIPE) {  // a reader such as `head` may leave early
+    throw Error("cannot write to standard output").note(std::generic_category().message(errno));
+  }
+}
+
 }  // namespace
+
+void print(std::string_view text, const CommonOptions& options) {
+  write_out(options.redactor ? options.redactor->text(std::string(text)) : text, options);
+}
+
+void print_report(const Report& report, const CommonOptions& options) {
+  Report shown = report;
+  if (options.redactor) options.redactor->apply(shown);
+  write_out(render_terminal(shown, wants_colour(fileno(text_stream(options)))), options);
+}
+
+void write_result(const char* command, const Json& keys, const CommonOptions& options) {
+  if (options.json.empty()) return;
+  Json json{{"schema", kJsonSchema}, {"command", command}};
+  json.update(keys);
+  write_json(options.json, json);
+}
 
 void require_report_writable(const ReportFile& file, const CommonOptions& options,
                              const Command& command) {
   const fs::path path = options.*file.path;
-  std::vector<fs::path> inputs = command.inputs ? command.inputs() : std::vector<fs::path>();
+  std::vector<fs::path> inputs = command.inputs();
   std::error_code ignored;
   for (std::size_t i = 0, given = inputs.size(); i < given; ++i) {
     for (const fs::directory_entry& entry : fs::directory_iterator(run_path(inputs[i]), ignored))
@@ -85,8 +122,7 @@ std::shared_ptr<const Redactor> redactor_for(const Command& command, const Commo
   for (const Option& option : command.options) {
     for (const std::string& value : values_of(option)) hide_option(option, value, *redactor);
   }
-  for (const fs::path& input : command.inputs ? command.inputs() : std::vector<fs::path>())
-    redactor->hide_path(input);
+  for (const fs::path& input : command.inputs()) redactor->hide_path(input);
   for (const ReportFile& file : kReportFiles) redactor->hide_path(options.*file.path);
   return redactor;
 }

@@ -1,4 +1,4 @@
-// The files that a command writes its result to, and what is kept out of them.
+// Where a command's result goes, on the terminal and in files, and what is kept out of it.
 #pragma once
 #include <array>
 
@@ -29,6 +29,13 @@ void require_report_writable(const ReportFile& file, const CommonOptions& option
 
 // Knows the paths, prompts and commands among the arguments that were parsed.
 std::shared_ptr<const Redactor> redactor_for(const Command& command, const CommonOptions& options);
+
+// Writes text to standard output, or to standard error when a report file has taken that.
+void print(std::string_view text, const CommonOptions& options);
+void print_report(const Report& report, const CommonOptions& options);
+
+// For a command that does not judge: writes its keys to the --json file, if there is one.
+void write_result(const char* command, const Json& keys, const CommonOptions& options);
 
 // Writes each file that was asked for. `more` holds the command's own keys of the JSON.
 void write_reports(Document document, Json more, const CommonOptions& options);
