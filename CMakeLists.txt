@@ -29,16 +29,15 @@ list(FILTER sources EXCLUDE REGEX "/src/cli/[^/]*$")
 
 add_library(driftline_core STATIC ${sources})
 target_include_directories(driftline_core PUBLIC include src PRIVATE ${PROJECT_BINARY_DIR}/generated)
-# The binary carries these: it compiles the first against the user's llama.cpp, and writes the
-# second into each reproducer.
+# Makes a file's text a constant in the binary.
 function(embed path header name)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   file(READ ${path} text)
   file(CONFIGURE OUTPUT generated/${header} @ONLY CONTENT
        "inline constexpr const char* @name@ = R\"text(@text@)text\";\n")
 endfunction()
-embed(workers/llama_cpp.cpp llama_worker_source.h kLlamaWorkerSource)
-embed(workers/reproduce.py reproducer_script.h kReproducerScript)
+embed(workers/llama_cpp.cpp llama_worker_source.h kLlamaWorkerSource)  # built for the user's llama.cpp
+embed(workers/reproduce.py reproducer_script.h kReproducerScript)  # goes into each reproducer
 embed(data/sentences.txt stock_sentences.h kStockSentences)  # prompts, when the user gives none
 target_compile_definitions(driftline_core PUBLIC DRIFTLINE_VERSION="${PROJECT_VERSION}")
 target_compile_options(driftline_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers

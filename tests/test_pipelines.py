@@ -111,7 +111,8 @@ def test_faults_in_three_parts_are_each_found(copy_of, check):
         with edited(pipeline.port / file) as model:
             name = [t.name for t in model.graph.initializer if len(t.dims) == 2][-2]
             edit_weight(model, name, lambda weight: 2 * weight)
-    assert [stream for stream, _ in found(check(pipeline))] == ["vision", "speech", "decoder"]
+    result = check(pipeline)
+    assert [stream for stream, _ in found(result)] == ["vision", "speech", "decoder"], result.text
 
 
 def test_too_few_rows_for_the_placeholders(tmp_path, check):

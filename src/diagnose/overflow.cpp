@@ -1,5 +1,5 @@
 // overflow: finite inputs give infinity or NaN. Overflow of a narrow type is found apart from
-// the replay, which computes in fp32: see check/precision.h.
+// the replay, which computes in fp32: see backends/onnxruntime/precision.h.
 #include <cmath>
 
 #include "diagnose/inquiry.h"

@@ -60,10 +60,8 @@ std::vector<std::uint8_t> StepJudge::padded(const Watched& watched, const Shape&
 
 void StepJudge::map_states(const std::function<Tensor(const Watched&)>& value_of) {
   std::vector<ReferenceState> states;
-  for (const ReferenceOutput& output : at_.reference.graph().outputs) {
-    if (states_.contains(output.name))
-      states.push_back({output.name, *output.state, value_of(states_[output.name])});
-  }
+  for (const std::string& name : state_order_)
+    states.push_back({name, states_.at(name).state.value(), value_of(states_.at(name))});
   const Results& results = at_.engine.results();
   mappings_ = map_cache(states, names_of(at_.engine.signature().outputs), results.carried,
                         results.cache_axes, tokens());
@@ -74,6 +72,7 @@ void StepJudge::judge_first(const Gate& gate, bool more) {
   for (const ReferenceOutput& output : at_.reference.graph().outputs) {
     if (!output.state || at_.inputs.added == 0) continue;
     states_[output.name] = {output.name, {"", output.name}, {}, "", output.state};
+    state_order_.push_back(output.name);
     values[output.name] = output.value;
   }
   map_states([&](const Watched& state) { return at_.reference.read(values[state.name]); });

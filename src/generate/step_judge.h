@@ -88,6 +88,7 @@ class StepJudge {
   bool own_form_ = false;
   std::vector<Watched> outputs_;
   std::map<std::string, Watched> states_;
+  std::vector<std::string> state_order_;  // as the reference returns them
   std::vector<CacheMapping> mappings_;
   std::map<OutputName, Tensor> expected_;  // the reference's results
   Errors rounding_;                        // the largest in a pass that proved sound
