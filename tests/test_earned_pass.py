@@ -17,6 +17,7 @@ from torch import nn
 import driftline as api
 import random_ports
 import stand_ins
+from dumps import write_trace
 from ports import Net, edit_weight, faults, llama, mlp, signal, tokens
 from testkit.corpus import decoders
 from testkit.corpus.decoders import Style
@@ -218,12 +219,36 @@ def test_tf32_is_reported_as_tf32(layer_dump):
     assert any("judged as tf32" in note for note in result.notes), result.notes
 
 
-def test_a_proven_fault_outlives_an_engine_that_does_not_repeat_itself(bench, toy):
+@pytest.mark.parametrize(("bias", "proven"), [(0, True), (-10, False)])
+def test_a_cause_in_a_dump_has_rivals(tmp_path, bias, proven):
+    """Where every value is negative, a second all-reduce is also a leaky ReLU twice as steep."""
+    torch.manual_seed(0)
+    layers = {"first": nn.Linear(32, 32), "up": nn.Linear(32, 32), "act": nn.LeakyReLU(0.1)}
+    model = Net(lambda m, x: m.act(m.up(m.first(x))), **layers).eval().requires_grad_(False)
+    nn.init.constant_(model.up.bias, bias)
+    x = signal()["x"]
+    tensors = [
+        ("x", "input", x),
+        ("first", "intermediate", model.first(x)),
+        ("act", "output", 2 * model(x)),
+    ]
+    records = [
+        {"name": name, "role": role, "rank": rank, "tensor": tensor.numpy()}
+        for rank in range(2)
+        for name, role, tensor in tensors
+    ]
+    result = api.check(model, write_trace(tmp_path / "trace", records), threads=1)
+    assert [fault[1:] for fault in faults(result)] == [("shard", proven)], result.text
+    assert ("activation fits as well" in result.text) != proven
+
+
+@pytest.mark.parametrize("habit", ["wrong-again", "erratic"])
+def test_a_proven_fault_outlives_an_engine_that_does_not_repeat_itself(bench, toy, habit):
     model, port, inputs = tanh_blocks(bench)
     edit_weight(port, "blocks.0.up.bias", lambda bias: bias * 2)
     (planted,) = faults(bench.check(model, port, inputs))
     assert (planted[0], planted[2]) == (["blocks.0.up"], True)
-    result = bench.check(model, port, inputs, **on_toy(toy, fault="wrong-again", at="blocks.1/act"))
+    result = bench.check(model, port, inputs, **on_toy(toy, fault=habit, at="blocks.1/act"))
     assert result.exit_code == 1, result.text
     assert planted in faults(result), result.text
 

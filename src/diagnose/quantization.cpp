@@ -1,5 +1,6 @@
 // quantization: a weight's step or range is far from what its values need. Activations'
-// quantizers are judged apart from the replay, which bypasses them: see check/precision.h.
+// quantizers are judged apart from the replay, which bypasses them: see
+// backends/onnxruntime/precision.h.
 #include <algorithm>
 
 #include "diagnose/stand_in.h"

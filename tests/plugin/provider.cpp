@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 #include <cstring>
+#include <random>
 #include <set>
 #include <span>
 
@@ -92,6 +93,7 @@ struct Kernel : OrtNodeComputeInfo {
         (fault == "wrong-again" && calls > 1)) {
       for (float& value : result.values) value *= 1.05F;
     }
+    if (fault == "erratic") result.values[0] += static_cast<float>(std::random_device()() % 9973);
     // As on a device whose pointers are handles, which nobody may add an offset to.
     const void* address = write_output(*api, context, result);
     if (fault == "handles" && !allocations().contains(address)) segfault();
