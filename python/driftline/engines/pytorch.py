@@ -28,7 +28,8 @@ class Engine:
         self._module = loading.from_file(model, "candidate").module.eval()
         self._takes = loading.parameters_of(self._module)
         self._argument = next((name for name in cache.ARGUMENTS if name in self._takes), None)
-        self._holds = any(name in self._takes for name in _INTO_CACHE) or None  # None: not known
+        # Whether the module holds a cache itself; None until that is known.
+        self._holds: bool | None = any(name in self._takes for name in _INTO_CACHE) or None
         self.may_cache, self.cached = bool(self._argument or self._holds or generates), False
         self._recording: Recording | None = None
         self._past: Any = None
