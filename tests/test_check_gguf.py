@@ -108,6 +108,14 @@ def test_a_capture_holds_the_logits_and_passes_a_check(bench, driftline, model, 
     assert checked.exit_code == 0, checked.text
 
 
+@needs_llama_cpp
+def test_a_capture_makes_up_the_inputs_that_it_is_not_given(driftline, model, tmp_path):
+    port = gguf_ports.write(model, tmp_path / "model.gguf")
+    assert driftline("capture", port, "-o", tmp_path / "t.trace", "--threads", 1).returncode == 0
+    checked = api.check(model, tmp_path / "t.trace", threads=1)
+    assert checked.exit_code == 0, checked.text
+
+
 def test_a_missing_llama_cpp_is_named(check, bench):
     with pytest.raises(api.Error, match=r"has no llama\.h"):
         check("F32", llama_cpp=bench.folder)

@@ -7,6 +7,7 @@
 #include <set>
 #include <tuple>
 
+#include <array>
 #include "reference/replay.h"
 #include "support/lists.h"
 #include "support/memory.h"

@@ -133,7 +133,8 @@ Captured capture(const CaptureRequest& request) {
     TensorMap given = source.name.empty()
                           ? given_tensors(sources)
                           : python().prepare(sources, engine->signature().wanted()).feeds;
-    capture_engine(request, *engine, complete_feeds(*engine, given, std::nullopt), store);
+    const auto seed = given.empty() ? std::optional(request.inputs.seed) : std::nullopt;
+    capture_engine(request, *engine, complete_feeds(*engine, given, seed), store);
   } else {
     python().prepare(sources, nullptr);
     python().record(false);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <array>
 #include "driftline/error.h"
 #include "engine/provider.h"
 #include "support/digest.h"

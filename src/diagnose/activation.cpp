@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include <array>
 #include "diagnose/inquiry.h"
 #include "support/lists.h"
 

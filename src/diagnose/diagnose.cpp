@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <array>
 #include "diagnose/evidence.h"
 #include "graph/operators.h"
 #include "support/lists.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <cmath>
 #include "diagnose/inquiry.h"
 #include "graph/operators.h"
 

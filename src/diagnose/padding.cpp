@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include <array>
 #include "diagnose/inquiry.h"
 
 namespace driftline {

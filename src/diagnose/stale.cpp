@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include <cmath>
 #include "diagnose/inquiry.h"
 #include "support/text.h"
 

@@ -61,7 +61,7 @@ class ObservedGraph : NonCopyable {
   std::vector<Finding> doubts;
 
   // Called once the structure has been replayed, which gave `outputs`.
-  virtual KernelAudit audit(TensorMap /*outputs*/, const PaddingOf& /*padded*/) { return {}; }
+  virtual KernelAudit audit(TensorMap&& /*outputs*/, const PaddingOf& /*padded*/) { return {}; }
   // Writes a reproducer of the first fault, if the user asked for one. `span` is the first that
   // disagreed with the reference.
   virtual void reproduce(const std::optional<Reproduction>& /*span*/, Evidence& /*evidence*/) {}

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <array>
 #include "support/progress.h"
 #include "support/text.h"
 

@@ -6,6 +6,7 @@
 #include <set>
 #include <tuple>
 
+#include <array>
 #include "graph/operators.h"
 #include "support/text.h"
 

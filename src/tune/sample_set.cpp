@@ -3,6 +3,7 @@
 #include "support/lists.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 #include <set>

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <cmath>
 #include "driftline/error.h"
 #include "judge/margins.h"
 #include "support/lists.h"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <cmath>
 #include "judge/profile.h"
 #include "pipeline/audit.h"
 

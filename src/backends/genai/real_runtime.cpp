@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include <array>
 #include "backends/genai/runnable.h"
 #include "backends/genai/sampler.h"
 #include "pipeline/audit.h"

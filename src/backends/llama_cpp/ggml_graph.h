@@ -11,7 +11,7 @@ class GgmlGraph final : public ObservedGraph {
  public:
   std::vector<KernelFault> wrong_kernels;
 
-  KernelAudit audit(TensorMap /*outputs*/, const PaddingOf& /*padded*/) override {
+  KernelAudit audit(TensorMap&& /*outputs*/, const PaddingOf& /*padded*/) override {
     return {wrong_kernels};
   }
 };

@@ -60,7 +60,7 @@ class OnnxGraph final : public ObservedGraph {
     run_span = tools.replayer.span_runner();
   }
 
-  KernelAudit audit(TensorMap outputs, const PaddingOf& padded) override {
+  KernelAudit audit(TensorMap&& outputs, const PaddingOf& padded) override {
     run_.observed = true;
     if (rounds_) {
       run_.exact = structure;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include <array>
 #include "graph/write.h"
 #include "judge/profile.h"
 #include "support/cleanup.h"

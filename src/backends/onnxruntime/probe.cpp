@@ -6,6 +6,7 @@
 #include <cmath>
 #include <random>
 
+#include <set>
 #include "driftline/drift.h"
 #include "graph/inline.h"
 #include "graph/operators.h"

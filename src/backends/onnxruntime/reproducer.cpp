@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include "graph/write.h"
 #include "reproducer_script.h"
 #include "support/cleanup.h"
