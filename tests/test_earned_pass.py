@@ -297,3 +297,35 @@ def test_no_random_port_passes_that_is_wrong_or_cannot_be_compared(bench):
     healthy = {case.title: verdict(case, case.reference) for case in twins}
     assert healthy == dict.fromkeys(healthy, "pass")
     assert not unearned, "\n".join(unearned)
+
+
+def two_heads(pick):
+    torch.manual_seed(0)
+    heads = {"a": nn.Linear(32, 8), "b": nn.Linear(32, 8)}
+    return Net(lambda m, x: pick(m.a(x), m.b(x)), **heads).eval()
+
+
+@pytest.mark.parametrize(
+    ("named", "pick", "exit_code"),
+    [
+        (True, lambda a, b: (a, b), 0),
+        (True, lambda a, b: (b, a), 1),
+        (True, lambda a, _: (a, a.clone()), 1),
+        (False, lambda a, b: (b, a), 3),
+        (False, lambda a, _: (a, a.clone()), 1),
+    ],
+)
+def test_an_output_that_holds_another_is_no_pass(bench, named, pick, exit_code):
+    model = two_heads(lambda a, b: {"boxes": a, "scores": b} if named else (a, b))
+    port = bench.export(two_heads(pick), signal(), output_names=["boxes", "scores"])
+    result = bench.check(model, port, signal())
+    assert result.exit_code == exit_code, result.text
+
+
+def test_an_output_whose_equal_axes_are_exchanged_is_no_pass(tmp_path):
+    model, x = mlp(), signal(4, 4, 32)["x"]
+    y = model(x).detach().transpose(0, 1)
+    tensors = [("x", "input", x), ("output", "output", y)]
+    records = [{"name": name, "role": role, "tensor": t.numpy()} for name, role, t in tensors]
+    result = api.check(model, write_trace(tmp_path / "trace", records), threads=1)
+    assert result.exit_code in (1, 3), result.text

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 import driftline as api
 from ports import llama, tokens
@@ -99,3 +100,23 @@ def test_a_step_that_raises_is_no_pass(check, port):
     (doubt,) = result.data["doubts"]
     assert doubt["cause"] == "not-run"
     assert "no free page" in doubt["summary"]
+
+
+@pytest.mark.parametrize("form", ["tuples", "object"])
+def test_a_cache_that_is_returned_in_any_form_is_used(check, port, form):
+    assert_passes_every_step(check(port("Wrapped", form=form), decode=8))
+    result = check(port("Wrapped", form=form, wrong=True), decode=8)
+    assert (result.exit_code, result.data["faults"][0]["step"]) == (1, 1), result.text
+
+
+def test_steps_that_never_used_the_cache_are_no_pass(check, port):
+    result = check(port("Wrapped", form="none", wrong=True), decode=2)
+    assert result.exit_code == 3, result.text
+    assert "takes one, and returns none" in result.text
+
+
+def test_two_heads_are_not_taken_for_two_tokens(reference, port):
+    inputs = {"input_ids": [[5, 6], [7, 8]], "attention_mask": [[1, 1], [1, 0]]}
+    inputs = {name: torch.tensor(rows) for name, rows in inputs.items()}
+    result = api.check(reference, port("heads_first"), inputs, decode=0, threads=1)
+    assert result.exit_code == 0, result.text

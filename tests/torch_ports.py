@@ -141,3 +141,35 @@ class StaticCache(nn.Module):
         for layer in self.layers:
             x = layer(x, self.angles[input_pos], self.causal[input_pos], input_pos)
         return self.output(self.norm(x))
+
+
+class Wrapped(nn.Module):
+    """Returns `(logits, cache)`. The cache is tuples of keys and values, an object that hides them,
+    or missing. With `wrong`, a step from it negates the logits."""
+
+    def __init__(self, folder, form, wrong=False):
+        super().__init__()
+        self.inner, self.form, self.wrong = same(folder), form, wrong
+
+    def forward(self, input_ids, attention_mask=None, position_ids=None, cache=None):
+        past = transformers.DynamicCache()
+        for layer, pair in enumerate(getattr(cache, "pairs", cache) or ()):
+            past.update(*pair, layer)
+        logits = self.inner(input_ids, attention_mask, position_ids, past, use_cache=True).logits
+        pairs = tuple((layer.keys, layer.values) for layer in past.layers)
+        forms = {"tuples": pairs, "object": types.SimpleNamespace(pairs=pairs), "none": None}
+        return -logits if self.wrong and cache else logits, forms[self.form]
+
+
+def heads_first(folder):
+    """Also shows each layer's keys as [rows, heads, tokens, size]."""
+    model = same(folder)
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        attention.keys = nn.Identity()
+
+        def show(_, __, keys, attention=attention):
+            attention.keys(keys.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2))
+
+        attention.k_proj.register_forward_hook(show)
+    return model

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +20,7 @@ class Recording:
     def __init__(self, model: torch.nn.Module, writer: TraceWriter, names: list[str]) -> None:
         self._writer, self._names = writer, names
         self.inputs: dict[str, torch.Tensor] = {}  # if set, recorded in place of the arguments
+        self.outputs: Callable[[Any], Any] = lambda result: result  # picks what is recorded
         self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._hooks = ExitStack()
         self._hooks.callback(writer.close)
@@ -52,9 +54,10 @@ class Recording:
                 self._add(name, item, role="input")
             elif isinstance(lengths := getattr(item, "seq_lens", None), torch.Tensor):
                 self._add("seq_lens", lengths, role="input")
+        self._seen.update({id(tensor): tensor for _, tensor in tensors_in((arguments, named))})
         try:
             result = forward(*arguments, **named)
-            for name, tensor in tensors_in(result):
+            for name, tensor in tensors_in(self.outputs(result)):
                 self._add(name or "output", tensor, role="output")
             return result
         finally:

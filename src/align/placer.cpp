@@ -121,12 +121,23 @@ class Placer {
     return found->second;
   }
 
+  // Whoever reads an output of the reference's shape takes its axes to be the reference's.
+  static bool is_read_as_is(const Observation& observation, const Assembly& reading,
+                            const Sampled& expected) {
+    const Record& record = *observation.source->record;
+    return record.role == Role::output && !record.name.starts_with("present") &&
+           !observation.source->by_token &&
+           squeezed(reading.joining.shape) == squeezed(expected.tensor.shape);
+  }
+
   // The best way to read an observation as this value. With `scaled` a common factor is ignored,
   // and the usual layout wins unless another is clearly closer.
   TensorMatch fit(const Observation& observation, Sampled& expected, bool scaled) {
     TensorMatch best{&observation};
     for (const Assembly& reading : observation.readings) {
-      for (const View& view : views(*reading.sampling, expected.tensor.shape)) {
+      const std::vector<View>& all = views(*reading.sampling, expected.tensor.shape);
+      for (const View& view :
+           first_of(all, is_read_as_is(observation, reading, expected) ? 1 : all.size())) {
         std::vector<float>& samples = expected.samples[&view];
         for (std::size_t i = samples.size(); i < view.positions.size(); ++i)
           samples.push_back(static_cast<float>(expected.tensor.at(view.positions[i])));

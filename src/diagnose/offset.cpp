@@ -86,16 +86,18 @@ bool try_extra_bias(Inquiry& inquiry, const Propose& propose) {
 // One constant for each index along an axis with that stride and length.
 bool try_constants(Inquiry& inquiry, const Propose& propose, std::int64_t stride,
                    std::int64_t length) {
-  if (inquiry.expected.size() < 2 * length) return false;
+  std::int64_t held_out = 0;
   std::vector<double> sums(length);
   std::vector<double> counts(length);
   const auto channel = [&](std::int64_t i) { return i / stride % length; };
   for (std::int64_t i = 0; i < inquiry.expected.size(); ++i) {
     const std::int64_t turn = (i / stride / length * stride) + (i % stride);
+    held_out += inquiry.counts(i) ? turn % 2 : 0;
     if (!inquiry.counts(i) || turn % 2 != 0) continue;
     sums[channel(i)] += static_cast<double>(inquiry.actual[i]) - inquiry.expected[i];
     ++counts[channel(i)];
   }
+  if (held_out == 0) return false;  // such constants fit any one row
   double squares = 0;
   for (std::int64_t i = 0; i < length; ++i)
     squares += std::pow(sums[i] /= std::max(counts[i], 1.0), 2);

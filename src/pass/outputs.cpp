@@ -30,6 +30,25 @@ std::vector<const ReferenceOutput*> options_for(const ReferenceGraph& graph,
   return options;
 }
 
+// Outputs with no names in common, which fit by position and agree in another order, may have been
+// exchanged by mistake.
+void doubt_order(const ReferenceGraph& graph, Outputs& outputs) {
+  std::vector<ReferenceOutput> own = graph.outputs;
+  std::erase_if(own, [](const ReferenceOutput& output) { return output.inner || output.state; });
+  if (own.size() != outputs.pairs.size()) return;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const OutputPair& pair = outputs.pairs[i];
+    const auto found = std::ranges::find(own, pair.value, &ReferenceOutput::value);
+    if (found == own.end() || found->name == pair.name || own[i].value == pair.value ||
+        graph.values[own[i].value].shape != graph.values[pair.value].shape)
+      continue;
+    return outputs.unpaired.push_back(
+        fmt::format("the order of the outputs ({} stands where the reference has {}, and holds its "
+                    "{}; if that is meant, return them in that order from the reference too)",
+                    pair.name, own[i].name, found->name));
+  }
+}
+
 // How far the output moves at its real tokens, when the inputs change at the padded or the real
 // ones.
 double response(Reference& reference, ValueId output, bool of_padded) {
@@ -103,6 +122,11 @@ Outputs pair_outputs(Reference& reference, const std::vector<onnx::Port>& ports,
           least.error() <
               (chosen->name == port.name ? kUnmistakable : kPlainlyWrong * kUnmistakable))
         break;
+      // An output that holds another's values is wrong, if it has its own name or that one is
+      // taken.
+      if (chosen != nullptr && !chosen->inner && !option->inner &&
+          (chosen->name == port.name || contains(outputs.pairs, option->value, &OutputPair::value)))
+        continue;
       const OutputError error = measure_recorded(reference, *option, port.name, result->second);
       if (chosen != nullptr && !displaces(error.error(), least.error())) continue;
       chosen = option;
@@ -116,6 +140,7 @@ Outputs pair_outputs(Reference& reference, const std::vector<onnx::Port>& ports,
       outputs.errors.push_back(least);
     }
   }
+  if (outputs.unpaired.empty()) doubt_order(reference.graph(), outputs);
   return outputs;
 }
 

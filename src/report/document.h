@@ -11,6 +11,7 @@
 #include "driftline/error.h"
 #include "driftline/report.h"
 #include "report/table.h"
+#include "support/lists.h"
 
 namespace driftline {
 
@@ -76,11 +77,6 @@ inline constexpr auto kRepeatLists =
 
 inline const char* stage_result(const Repeat::Stage& stage) {
   return stage.verdict ? verdict_name(*stage.verdict) : "not run";
-}
-
-template <typename Item>
-std::span<const Item> first_of(const std::vector<Item>& items, std::size_t most) {
-  return std::span(items).first(std::min(items.size(), most));
 }
 
 // "PASS", "FAIL", "INCONCLUSIVE" or "ERROR", and the sentence that follows it.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 namespace driftline {
@@ -14,6 +15,11 @@ bool contains(const Range& range, const Item& item, Projection projection = {}) 
 template <typename Item>
 void append(std::vector<Item>& list, const std::vector<Item>& more) {
   list.insert(list.end(), more.begin(), more.end());
+}
+
+template <typename Item>
+std::span<const Item> first_of(const std::vector<Item>& items, std::size_t most) {
+  return std::span(items).first(std::min(items.size(), most));
 }
 
 // Appends those that the list does not have yet.

@@ -139,6 +139,7 @@ class Threader {
     const std::int64_t width = pass.ids()->shape.back();
     if (shape.size() == 4 && shape[2] == width && shape[1] != width)
       heads_first_.insert(record.name);
+    if (shape.size() == 4 && shape[1] != shape[2]) told_apart_.insert(record.name);
   }
 
   void add_pass(int index) {
@@ -281,6 +282,11 @@ class Threader {
     const std::int64_t rows = ids.size() == 1 ? 1 : ids[0];
     const std::int64_t width = ids.back();
     if (shape.size() < 2) return std::nullopt;
+    // If no pass shows which axis has the tokens, only rows that are whole can be read either way.
+    const bool whole_rows = passes_.size() == 1 && std::ssize(tokens_) == rows * width;
+    if (shape.size() == 4 && shape[1] == width && width > 1 && !told_apart_.contains(record.name) &&
+        !whole_rows)
+      return std::nullopt;
     const auto batch_row = [&] { return taken(tensor, 0, token.cell / width); };
     if (shape[0] == rows && shape.size() == 4 && shape[2] == width &&
         heads_first_.contains(record.name))
@@ -323,6 +329,7 @@ class Threader {
   const ChooseHistory& choose_;
   std::vector<std::vector<std::string>> keys_;
   std::set<std::string> heads_first_;
+  std::set<std::string> told_apart_;
   std::vector<std::int64_t> segment_counts_;
   std::vector<Token> tokens_;
   std::map<std::int64_t, std::vector<int>> by_depth_;

@@ -59,12 +59,16 @@ std::string sound_operations(const Evidence& evidence) {
   return counted(std::max(evidence.coverage.compared - evidence.blamed, 0L), "operation");
 }
 
+std::string are_sound(const Evidence& evidence) {
+  const bool one = evidence.coverage.compared - evidence.blamed == 1;
+  return sound_operations(evidence) + (one ? " is" : " are") + " within rounding";
+}
+
 std::string failing_headline(const Evidence& evidence) {
   std::string text = counted(std::ssize(evidence.faults), "fault") + "; ";
   if (!evidence.tensors) {
-    return text + (evidence.doubts.empty()
-                       ? "the other " + sound_operations(evidence) + " are within rounding"
-                       : "not everything could be judged");
+    return text + (evidence.doubts.empty() ? "the other " + are_sound(evidence)
+                                           : "not everything could be judged");
   }
   text += counted(*evidence.tensors, "tensor") + " within rounding";
   if (evidence.downstream > 0)
@@ -74,7 +78,7 @@ std::string failing_headline(const Evidence& evidence) {
 }
 
 std::string passing_headline(const Evidence& evidence) {
-  std::string text = "no fault; all " + sound_operations(evidence) + " are within rounding";
+  std::string text = "no fault; all " + are_sound(evidence);
   if (evidence.tensors) {
     text = counted(*evidence.tensors, "tensor") + " within rounding, covering " +
            sound_operations(evidence);

@@ -22,6 +22,7 @@ class Engine(Protocol):
 
     may_cache: bool  # whether it might go on from a cache, before anything has run
     cached: bool  # whether it does, once a sequence has started
+    loses_cache: bool  # whether it should have, but gave nothing to go on from
 
     def start(self, inputs: Tensors, trace: str) -> Tensors:
         """Runs the prefill of a new sequence, and records it and its steps to that folder."""
@@ -56,7 +57,8 @@ class Adapter:
         inputs = {name: self._exchange.view(feeds[name]).clone() for name in order}
         outputs = self._engine.start(inputs, trace) if trace else self._engine.step(inputs)
         tensors = self._exchange.offer(outputs.values())
-        return {"cached": self._engine.cached, "names": list(outputs), "tensors": tensors}
+        state = {"cached": self._engine.cached, "loses_cache": self._engine.loses_cache}
+        return state | {"names": list(outputs), "tensors": tensors}
 
     def deliver(self, offsets: list[int]) -> Message:
         self._exchange.deliver(offsets)

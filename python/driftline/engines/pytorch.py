@@ -31,6 +31,7 @@ class Engine:
         # Whether the module holds a cache itself; None until that is known.
         self._holds: bool | None = any(name in self._takes for name in _INTO_CACHE) or None
         self.may_cache, self.cached = bool(self._argument or self._holds or generates), False
+        self.loses_cache = False
         self._recording: Recording | None = None
         self._past: Any = None
         self._mask = torch.ones(0)
@@ -43,8 +44,10 @@ class Engine:
             self.cached = self._holds
         self._reset(inputs)
         self._recording = record(self._module, trace)
+        self._recording.outputs = lambda result: self._split(result)[0]
         outputs = self.step(inputs)
-        self.cached &= bool(self._holds) or self._past is not None
+        self.loses_cache = self.cached and not self._holds and self._past is None
+        self.cached &= not self.loses_cache
         return outputs
 
     def step(self, inputs: Tensors) -> Tensors:
@@ -130,8 +133,11 @@ class Engine:
             *(moved(taken[name]) for name in positional),
             **{name: moved(item) for name, item in keywords.items()},
         )
-        rest, self._past = cache.split(result) if self._argument else (result, None)
+        rest, self._past = self._split(result)
         return rest
+
+    def _split(self, result: Any) -> tuple[Any, Any]:
+        return cache.split(result, opaque=True) if self._argument else (result, None)
 
     def _advance(self, taken: Tensors) -> tuple[Tensors, dict[str, Any]]:
         """The pass as a trace describes it, and its positions in each form that the port takes."""

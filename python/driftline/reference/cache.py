@@ -89,13 +89,17 @@ def _state(path: tuple[Any, ...], holder: Any, key: Any) -> State:
     return state
 
 
-def split(result: Any) -> tuple[Any, Any]:
-    """A model's result without its cache, and the cache, which is None if it holds none."""
+def split(result: Any, opaque: bool = False) -> tuple[Any, Any]:
+    """A model's result without its cache, and the cache, which is None if it holds none.
+
+    With `opaque`, any object may be the cache, though no tensor can be found in it.
+    """
     if isinstance(result, Mapping):
         name = next((name for name in ARGUMENTS if name in result), None)
         return {key: item for key, item in result.items() if key != name}, result.get(name)
     for at, item in enumerate(result if isinstance(result, tuple) else ()):
-        if not isinstance(item, torch.Tensor) and states_of(writable(item)):
+        is_object = opaque and hasattr(item, "__dict__")
+        if not isinstance(item, torch.Tensor) and (is_object or states_of(writable(item))):
             return result[:at] + result[at + 1 :], item
     return result, None
 

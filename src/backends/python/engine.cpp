@@ -40,6 +40,7 @@ class PythonEngine final : public Engine {
         {{"call", "run"}, {"feeds", feeds.locations()}, {"order", inputs.order}, {"trace", trace}},
         timeout_);
     traits_.keeps_cache = reply.at("cached");
+    loses_cache_ |= reply.at("loses_cache").get<bool>();
     results_.outputs = collect_named(*worker_, reply);
   }
 
@@ -52,6 +53,15 @@ class PythonEngine final : public Engine {
     return recording;
   }
 
+  void describe(Evidence& evidence) override {
+    const std::string gap = "decoding with a cache (the port takes one, and returns none)";
+    if (loses_cache_ && evidence.coverage.steps > 0) {
+      evidence.doubt(Cause::not_run, gap);
+    } else if (loses_cache_) {
+      evidence.coverage.unexercised.push_back(gap);
+    }
+  }
+
  private:
   [[nodiscard]] std::filesystem::path trace_path() const { return scratch_.path() / "port.trace"; }
 
@@ -61,6 +71,7 @@ class PythonEngine final : public Engine {
   std::unique_ptr<Worker> worker_;
   Json load_;
   bool generates_;
+  bool loses_cache_ = false;
 };
 
 }  // namespace
