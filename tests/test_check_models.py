@@ -281,3 +281,11 @@ def test_an_export_can_stand_in_for_the_reference(bench, dynamo):
     result = bench.check(reference, llama(rms_norm_eps=1e-2), tokens())
     assert {cause for _, cause, _ in faults(result)} == {"epsilon"}, result
     assert any(module.endswith("layers.1.input_layernorm") for module in faults(result)[0][0])
+
+
+def test_a_candidate_may_be_a_hub_id():
+    reference, port = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+    result = api.check(reference, f"{port}:onnx/model_quantized.onnx", threads=1)
+    assert result.exit_code == 0, result.text
+    with pytest.raises(api.Error, match=r"the repository has no onnx/other\.onnx"):
+        api.check(reference, f"{port}:onnx/other.onnx")

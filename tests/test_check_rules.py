@@ -9,6 +9,7 @@ import torch
 from onnx import helper
 from onnxruntime.quantization import QuantFormat
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 from ports import Net, edit_weight, faults, llama, mlp, model_of, node_named, signal, tokens
@@ -233,3 +234,14 @@ def test_overflow_that_the_cpu_hides_is_a_warning(bench):
     result = bench.check(model, model, inputs)
     assert "overflow" in result.text, result
     assert result.data["warnings"] or faults(result)[0][1] == "overflow"
+
+
+def test_a_wrong_weight_is_not_hidden_by_four_bit_rounding(bench):
+    model, port = mlp(width=64), mlp(width=64)
+    weight = port.blocks[1].up.weight.data
+    weight += 0.35 * weight.std() * signal(*weight.shape)["x"]
+    inputs = signal(2, 19, 64)
+    quantizer = MatMulNBitsQuantizer(bench.export(port, inputs), block_size=32, is_symmetric=True)
+    quantizer.process()
+    result = bench.check(model, quantizer.model.model, inputs)
+    assert [fault[:2] for fault in faults(result)] == [(["blocks.1.up"], "weights")], result.text

@@ -65,6 +65,7 @@ struct CheckRequest {
   std::filesystem::path llama_cpp;   // the prefix of the build that runs a GGUF file
   std::int64_t memory = 0;           // bytes that all our processes may hold together; 0 is any
   bool charts = false;               // also measure what the HTML report draws
+  std::vector<std::string> allow;    // differences that are meant, each CAUSE[:MODULE_GLOB]
 };
 
 // Throws Error if the check cannot run. It starts this program again as the engine's worker.

@@ -41,6 +41,7 @@ struct Fault {
   std::optional<double> error;      // relative L2, born here
   std::optional<double> floor;      // what rounding explains of it
   std::string arithmetic = "fp32";  // whose rounding that is
+  std::optional<double> effect;     // relative L2 by which it alone moves the outputs
 };
 
 struct Coverage {
@@ -151,7 +152,8 @@ struct Report {
   std::vector<Placement> placements;
   std::vector<std::string> stages;  // of a pipeline: what was checked, in order
   std::shared_ptr<Charts> charts;
-  std::vector<Fault> doubts;  // why it is no pass, or what else is unsure beside a fault
+  std::vector<Fault> doubts;   // why it is no pass, or what else is unsure beside a fault
+  std::vector<Fault> allowed;  // proven differences that the user said are meant
 };
 
 // The answer first, in about 20 lines. Text from models and files is escaped.

@@ -33,6 +33,7 @@ class Fault:
     input: str | None
     error: float | None  # None if it was not measured, or is not finite
     floor: float | None
+    effect: float | None = None  # how far it alone moves the outputs
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,11 @@ class CheckResult(Result):
     def faults(self) -> list[Fault]:
         """In execution order."""
         return [_typed(Fault, entry) for entry in self.data["faults"]]
+
+    @property
+    def allowed(self) -> list[Fault]:
+        """The proven differences that `allow` accepted."""
+        return [_typed(Fault, entry) for entry in self.data["allowed"]]
 
     @property
     def outputs(self) -> list[Output]:

@@ -108,6 +108,11 @@ void restore(const Json& before, CheckRequest& request, Contract& contract) {
     contract.gate.*limit = now;
   }
   request.gate = contract.gate;
+  const std::vector<std::string> allowed = before.value("allow", Json::array());
+  for (const std::string& text : request.allow) {
+    if (!contains(allowed, text)) throw refusal("that did not allow `" + text + "`");
+  }
+  request.allow = allowed;
   for (const std::vector<std::string> test : before.at("tests")) {
     add_new(contract.tests, {test});
   }
@@ -228,7 +233,8 @@ Json request_json(const CheckRequest& request, const Contract& contract) {
             {"no_fallback", engine.no_fallback}}},
           {"dump", dump},
           {"gate", gate},
-          {"tests", contract.tests}};
+          {"tests", contract.tests},
+          {"allow", request.allow}};
 }
 
 Repeated check_again(const fs::path& path, CheckRequest request, Contract contract) {

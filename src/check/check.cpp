@@ -12,6 +12,7 @@
 #include "support/digest.h"
 #include "support/lists.h"
 #include "support/text.h"
+#include "verdict/allowance.h"
 #include "verdict/decide.h"
 
 namespace driftline {
@@ -35,6 +36,21 @@ void require_options_apply(const CheckRequest& request, const Backend& backend) 
   if (!dump.precision.empty()) arithmetic_named(dump.precision);
 }
 
+void note_files(const std::vector<Part>& parts, Evidence& evidence) {
+  std::vector<std::string> checked;
+  for (const Part& part : parts) {
+    checked.push_back(part.file.filename());
+    if (!part.step_file.empty()) checked.push_back(part.step_file.filename());
+  }
+  std::vector<std::string> others;
+  for (const std::filesystem::path& file : onnx_files(parts[0].file.parent_path())) {
+    if (!contains(checked, file.filename().string())) others.push_back(file.filename());
+  }
+  if (!others.empty())
+    evidence.notes.push_back(fmt::format("checked {}, and not {}; name a file to check that one",
+                                         listed(checked), listed(others)));
+}
+
 // One model, or an encoder and then a decoder that the reference's encoder feeds.
 Evidence check_parts(const CheckRequest& request, Reference& reference) {
   const InputSources sources = read_inputs(request.inputs);
@@ -52,6 +68,7 @@ Evidence check_parts(const CheckRequest& request, Reference& reference) {
     evidence.add(check.finish(), part.stream);
     if (evidence.stopped() != nullptr) break;
   }
+  if (!parts[0].folder.empty()) note_files(parts, evidence);
   if (parts.size() == 1 && !reference.part().empty())
     evidence.notes.push_back("the inputs drive " + reference.part() + "; the rest was not run");
   return evidence;
@@ -92,7 +109,12 @@ Evidence gather_evidence(const CheckRequest& request) {
 }
 
 Report check(const CheckRequest& request) {
-  return within_memory(request, [&] { return decide(gather_evidence(request), request.gate); });
+  std::ranges::for_each(request.allow, require_allowance);
+  return within_memory(request, [&] {
+    Evidence evidence = gather_evidence(request);
+    append(evidence.warnings, unused_allowances(request.allow, evidence.allowed));
+    return decide(std::move(evidence), request.gate);
+  });
 }
 
 }  // namespace driftline

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/provider.h"
+#include "generate/sizes.h"
 #include "generate/sweep.h"
 #include "pass/recording_pass.h"
 #include "pipeline/audit.h"
@@ -96,6 +97,12 @@ int PartCheck::steps() const {
       engine_->has_cache(inputs_) ? std::max(kUsualSteps, inputs_.waiting) : 0);
 }
 
+// Under a memory limit each pass may read all the weights again, so that takes --sweep.
+bool PartCheck::tries_sizes() const {
+  return inputs_.added == 0 && inputs_.states.empty() && part_.stream.empty() && !staged_ &&
+         (request_.memory == 0 || request_.sweep) && has_dynamic_axes(engine_->signature());
+}
+
 PreparedInputs PartCheck::prepare(const InputSources& sources, std::size_t turn) {
   InputSources own = sources;
   if (turns(sources) > 1) own.request.prompts = {sources.request.prompts[turn]};
@@ -136,7 +143,7 @@ bool PartCheck::start(const InputSources& sources, const Hooks& hooks) {
   try {
     if (!declared) background.finish();  // only then does it know how it generates
     inputs_ = prepare(sources, 0);
-    more_ = steps() > 0 || turns(sources) > 1 ||
+    more_ = steps() > 0 || tries_sizes() || turns(sources) > 1 ||
             ((request_.sweep || !is_cpu(request_.engine.provider)) && !hooks.after_run);
     with_cache_ = engine_->has_cache(inputs_) || engine_->signature().outputs.size() > 2 ||
                   engine_->traits().convention.pads_left;
@@ -187,7 +194,9 @@ void PartCheck::judge_first(const InputSources& sources) {
     ++evidence_.coverage.trials;
     --evidence_.passes_due;
   }
-  if (request_.sweep) {
+  if (tries_sizes()) {
+    sweep_sizes(*generation_, inputs_, request_.sweep);
+  } else if (request_.sweep) {
     sweep(*generation_, sources, inputs_);
   } else if (!is_cpu(request_.engine.provider)) {
     sweep_remainders(*generation_, sources, inputs_);

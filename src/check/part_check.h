@@ -43,6 +43,7 @@ class PartCheck : NonCopyable {
   void guarded(const std::function<void()>& work);
   [[nodiscard]] std::size_t turns(const InputSources& sources) const;
   [[nodiscard]] int steps() const;
+  [[nodiscard]] bool tries_sizes() const;
   PreparedInputs prepare(const InputSources& sources, std::size_t turn);
   void feed(const PreparedInputs& inputs, Phase phase, bool more);
   [[nodiscard]] bool start(const InputSources& sources, const Hooks& hooks);

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "check/again.h"
+#include "check/hub.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "driftline/error.h"
@@ -49,7 +50,8 @@ Command check_command() {
         "A Hugging Face id or folder, file.py:function returning a torch.nn.Module, or an ONNX "
         "file"},
        {"CANDIDATE", &request.candidate, "",
-        "An ONNX or GGUF file, an exporter's folder, an engine's dump, or file.py:function"}}};
+        "An ONNX or GGUF file, an exporter's folder, an engine's dump, file.py:function, or a hub "
+        "id as ID[:FILE]"}}};
   add_model_options(command.options, request.reference, request.inputs, request.engine);
   append(
       command.options,
@@ -93,7 +95,9 @@ Command check_command() {
     full.reference.layers = arguments->layers.value_or(0);
     const Contract contract = arguments->gate.contract(full.inputs);
     full.gate = contract.gate;
+    full.allow = contract.allow;
     finish_engine_options(full.engine, common);
+    full.candidate = local_candidate(full.candidate);
     if (!full.reproducer.empty()) require_reproducer_safe(full);
     Repeated result;
     if (arguments->again.empty()) {

@@ -8,6 +8,7 @@
 #include "report/document.h"
 #include "support/lists.h"
 #include "support/process.h"
+#include "verdict/allowance.h"
 
 namespace driftline {
 
@@ -137,6 +138,8 @@ void GateOptions::add_to(std::vector<Option>& options) {
                     "Fail a model whose top-1 agreement, from 0 to 1, is lower"},
                    {"--test", &tests_, "'COMMAND {}'",
                     "Fail a model unless this exits with 0; {} is its path, and no shell is used"},
+                   {"--allow", &allow_, "CAUSE[:GLOB]",
+                    "Accept a proven difference that is meant, in the modules that match"},
                    {"--contract", &file_, "FILE",
                     "A TOML file of these limits, a test, inputs and a seed"}});
 }
@@ -151,6 +154,14 @@ Contract GateOptions::contract(InputRequest& inputs) const {
   for (const std::string& test : tests_) contract.tests.push_back(split_words(test));
   for (const std::vector<std::string>& test : contract.tests) {
     if (test.empty()) throw Error("the test is empty").help("give it as 'COMMAND {}'");
+  }
+  for (const std::string& text : allow_) {
+    require_allowance(text);
+    if (!file_.empty() && !contains(contract.allow, text))
+      throw Error("--allow would loosen the contract")
+          .at(file_)
+          .help("add it to the file's `allow` list");
+    add_new(contract.allow, {text});
   }
   apply_inputs(contract, inputs);
   return contract;

@@ -58,6 +58,7 @@ class GateOptions {
  private:
   Gate flags_;
   std::vector<std::string> tests_;
+  std::vector<std::string> allow_;
   std::string file_;
 };
 

@@ -72,8 +72,4 @@ class Layers {
   std::map<std::pair<std::string, bool>, std::size_t> index_;  // by constant, and its order
 };
 
-// Whether the pattern names that module or one around it, that node or weight, or (as digits
-// alone) the number of its layer. `*`, `?` and `[...]` work as in file names.
-bool pattern_matches(const std::string& pattern, const std::string& name);
-
 }  // namespace driftline

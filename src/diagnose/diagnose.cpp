@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include <array>
+#include <cmath>
 #include "diagnose/evidence.h"
 #include "graph/operators.h"
 #include "support/lists.h"
@@ -12,6 +13,8 @@
 
 namespace driftline {
 namespace {
+
+constexpr std::int64_t kMostShiftBytes = 128 << 20;
 
 const auto kCauses = std::to_array<Suspect>({
     {Cause::quantization, suspect_quantization, 0},
@@ -152,7 +155,32 @@ Diagnosis Diagnoser::conclude(Inquiry& inquiry, const std::vector<Held>& held, b
     if (!divergence.local)
       fault.summary = "the two part here and were not aligned again for a long way";
   }
-  return {fault, index, hypothesis.table, hypothesis.acquits};
+  return {fault,
+          index,
+          hypothesis.table,
+          hypothesis.acquits,
+          divergence.only_in_cache,
+          comparable ? shift_of(inquiry) : std::nullopt};
+}
+
+std::optional<Shift> Diagnoser::shift_of(const Inquiry& inquiry) {
+  kept_bytes_[inquiry.target] = inquiry.found.expected.bytes();
+  std::int64_t total = 0;
+  for (const auto& [value, bytes] : kept_bytes_) total += bytes;
+  if (total > kMostShiftBytes) return std::nullopt;
+  if (!is_float(inquiry.found.expected.dtype))
+    return Shift{inquiry.target, make_tensor(inquiry.shape, inquiry.actual.copy())};
+  const bool masked = at_.graph.values[inquiry.target].feeds_softmax;
+  const std::vector<std::uint8_t> padded = at_.judge.padded(inquiry.target, inquiry.shape);
+  std::vector<float> values(inquiry.expected.size());
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const float expected = inquiry.expected[i];
+    const float actual = !padded.empty() && padded[i] != 0 ? expected : inquiry.actual[i];
+    const bool ordinary = std::isfinite(expected) && !(masked && expected <= kMaskFill);
+    values[i] = ordinary ? actual - expected : actual;
+  }
+  return Shift{inquiry.target, make_tensor(inquiry.shape, std::move(values)),
+               masked ? std::optional(kMaskFill) : std::nullopt};
 }
 
 std::string Diagnoser::choose_node(const Divergence& divergence,

@@ -26,6 +26,8 @@ struct Diagnosis {
   int operation = 0;   // the reference's, for order
   ValueId table = -1;  // see Hypothesis
   bool acquitted = false;
+  bool only_in_cache = false;
+  std::optional<Shift> shift;  // the error that it leaves, if there was room to keep it
 };
 
 class Diagnoser {
@@ -49,6 +51,7 @@ class Diagnoser {
 
   static std::vector<Held> examine(Inquiry& inquiry, std::span<const Suspect> special);
   Diagnosis conclude(Inquiry& inquiry, const std::vector<Held>& held, bool comparable);
+  std::optional<Shift> shift_of(const Inquiry& inquiry);
   [[nodiscard]] std::string choose_node(const Divergence& divergence,
                                         const Hypothesis& hypothesis) const;
 
@@ -57,7 +60,11 @@ class Diagnoser {
   const KnownConstants& constants_;
   const std::map<std::string, double>& config_;
   std::map<std::string, double> recalled_;
+  std::map<ValueId, std::int64_t> kept_bytes_;  // in shifts
 };
+
+// Whether the later finding is the first one again, in another layer.
+bool is_repeat(const Finding& first, const Finding& later);
 
 // One fault for each distinct finding, in execution order; a repeat adds its module to the first.
 std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const ReferenceGraph& graph);

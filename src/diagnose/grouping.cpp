@@ -1,4 +1,4 @@
-// group_findings and module_named_by of diagnose.h.
+// is_repeat, group_findings and module_named_by of diagnose.h.
 #include <algorithm>
 #include <cmath>
 
@@ -20,16 +20,6 @@ bool same_parameters(const Finding& a, const Finding& b) {
         x.name == "offset_rms" || x.name == "rows" || x.name == "step_ratio" || x.name == "share";
     return x.name == y.name && (incidental || std::ranges::equal(x.values, y.values, near));
   });
-}
-
-bool is_repeat(const Finding& first, const Finding& later) {
-  const bool same_place =
-      (!first.site.source.empty() && first.site.source == later.site.source) ||
-      without_digits(first.site.modules[0]) == without_digits(later.site.modules[0]);
-  if (first.site.node == later.site.node && first.cause == later.cause) return true;
-  return same_place && first.cause == later.cause &&
-         without_digits(first.summary) == without_digits(later.summary) &&
-         same_parameters(first, later);
 }
 
 // The modules whose activations a mask or table reaches.
@@ -61,6 +51,16 @@ void blame_table(const ReferenceGraph& graph, ValueId table, Finding& fault) {
 }
 
 }  // namespace
+
+bool is_repeat(const Finding& first, const Finding& later) {
+  const bool same_place =
+      (!first.site.source.empty() && first.site.source == later.site.source) ||
+      without_digits(first.site.modules[0]) == without_digits(later.site.modules[0]);
+  if (first.site.node == later.site.node && first.cause == later.cause) return true;
+  return same_place && first.cause == later.cause &&
+         without_digits(first.summary) == without_digits(later.summary) &&
+         same_parameters(first, later);
+}
 
 std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const ReferenceGraph& graph) {
   std::ranges::stable_sort(findings, {}, &Diagnosis::operation);

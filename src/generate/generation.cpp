@@ -44,6 +44,11 @@ void Generation::decode(const Decoding& decoding, bool first) {
   evidence.passes_due += decoding.steps;
   for (int step = 1; step <= decoding.steps; ++step) {
     if (first) show_progress("decoding", (step - 1.0) / decoding.steps);
+    // A state that the engine hides has been moved by any fault or allowed difference so far.
+    if (!own_form && !records() && at_.cached && !judge_.shows_whole_cache() &&
+        !(evidence.faults.empty() && evidence.allowed.empty()))
+      return stop(decoding, step, "a difference has reached state that the engine does not show",
+                  !evidence.faults.empty());
     if (!take_step(decoding, step, !own_form)) return;
     --evidence.passes_due;
     if (first) evidence.coverage.steps = step;
@@ -103,7 +108,8 @@ void Generation::stop(const Decoding& decoding, int step, const std::string& why
   const std::string rest =
       fmt::format("decode steps from {} on{} ({})", step,
                   decoding.input.empty() ? "" : ", after " + decoding.input, why);
-  if (harmless && !decoding.required && (step > 1 || !decoding.counted)) {
+  if (harmless &&
+      (!evidence.faults.empty() || (!decoding.required && (step > 1 || !decoding.counted)))) {
     evidence.coverage.unexercised.push_back(rest);
     evidence.passes_due -= decoding.steps - step + 1;
   } else {
@@ -127,7 +133,10 @@ void Generation::judge_recordings(const Gate& gate, bool first, bool counted) {
       evidence.add(std::move(found));
       continue;
     }
-    evidence.add({.faults = found.faults, .doubts = found.doubts, .rounds = found.rounds});
+    evidence.add({.faults = found.faults,
+                  .doubts = found.doubts,
+                  .allowed = found.allowed,
+                  .rounds = found.rounds});
     if (!counted) continue;
     for (const OutputError& output : found.outputs) evidence.add_output(output);
   }

@@ -134,6 +134,13 @@ PassResult StepJudge::judge_in_full(bool more, const Gate& gate) {
     Watched& watched =
         pair.read ? states_[expected->name]
                   : outputs_.emplace_back(Watched{pair.name, {expected->module, expected->name}});
+    const Shape& shape = graph.values[pair.value].shape;
+    if (!pair.read && first_input_ && at_.phase == Phase::prefill) {
+      if (const Shape& given = at_.engine.results().outputs.at(pair.name).shape; given != shape)
+        at_.evidence.warnings.push_back(
+            fmt::format("output {} has shape {}, and the reference's has {}", pair.name,
+                        describe(given), describe(shape)));
+    }
     if (at_.phase == Phase::prefill) watched.axes = graph.values[pair.value].axes;
     if (graph.producer(pair.value) != nullptr) watched.module = graph.producer(pair.value)->module;
   }
@@ -142,13 +149,31 @@ PassResult StepJudge::judge_in_full(bool more, const Gate& gate) {
 
   const Traits& traits = at_.engine.traits();
   const auto observed = std::get<std::unique_ptr<ObservedGraph>>(at_.engine.observe());
-  PassResult result = judge_graph({at_.reference, *observed, outputs, memory_, traits.name,
-                                   more && traits.rounds, at_.request.charts});
-  result.evidence.outputs = outputs.errors;
+  PassResult result =
+      judge_graph({at_.reference, *observed, outputs, memory_, traits.name, more && traits.rounds,
+                   at_.request.charts, traits.rounds, at_.request.allow});
+  result.evidence.outputs = measure_against(result.taken_on, outputs);
+  if (!result.taken_on.empty()) taken_on_ = result.evidence.outputs;
   result.evidence.rounds = traits.rounds;
   for (const std::string& output : outputs.unpaired)
     result.evidence.doubt(Cause::not_judged, output);
   return result;
+}
+
+std::vector<OutputError> StepJudge::measure_against(const std::map<ValueId, Tensor>& taken_on,
+                                                    const Outputs& outputs) {
+  std::vector<OutputError> errors = outputs.errors;
+  const Results& results = at_.engine.results();
+  for (std::size_t i = 0; i < errors.size(); ++i) {
+    const OutputPair& pair = outputs.pairs[i];
+    if (!taken_on.contains(pair.value)) continue;
+    const Tensor& expected = taken_on.at(pair.value);
+    const Tensor actual = pair.read ? pair.read(results.carried.at(pair.name), expected)
+                                    : results.outputs.at(pair.name);
+    errors[i] = measure_output(pair.name, expected, actual,
+                               at_.reference.graph().padded(pair.value), errors[i].logits);
+  }
+  return errors;
 }
 
 // The first pass gives the figures. A later one adds only what it found.
@@ -171,6 +196,7 @@ void StepJudge::add_later(Evidence found) {
 }
 
 void StepJudge::run_reference() {
+  taken_on_.clear();
   std::vector<OutputName> wants;
   for (const Watched& output : outputs_) wants.push_back(output.in_reference);
   for (const auto& [name, watched] : states_) {
@@ -225,7 +251,10 @@ bool StepJudge::ends_agree(bool outputs_only) {
   return exact && within_trigger(measure(*exact, outputs_only));
 }
 
+// An allowed difference is no rounding. It sets off the trigger, so each pass is judged in full.
 void StepJudge::calibrate() {
+  if (!memory_.allowed.empty()) return;
+
   const std::optional<TensorMap> exact = at_.engine.exact_outputs();
   if (!exact) return;
   for (const auto& [name, error] : measure(*exact, false)) {
@@ -301,6 +330,11 @@ void StepJudge::add_outputs() {
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
     const Watched& output = outputs_[i];
     const Tensor& expected = rounds ? free[i] : expected_.at(output.in_reference);
+    if (const auto taken = std::ranges::find(taken_on_, output.name, &OutputError::name);
+        taken != taken_on_.end()) {
+      at_.evidence.add_output(*taken);
+      continue;
+    }
     if (!results.contains(output.name) || results.at(output.name).size() != expected.size())
       continue;
     at_.evidence.add_output(measure_output(

@@ -44,6 +44,8 @@ class StepJudge {
   void add_outputs();
   // The rows that the engine last wrote to its cache, by the reference's names.
   [[nodiscard]] TensorMap new_rows();
+  // Whether the engine shows each tensor of the cache, so that the reference can go on from them.
+  [[nodiscard]] bool shows_whole_cache() const { return mappings_.size() == states_.size(); }
   // The tokens that the engine's cache has room for.
   [[nodiscard]] std::int64_t room() const;
 
@@ -70,6 +72,8 @@ class StepJudge {
   void map_states(const std::function<Tensor(const Watched&)>& value_of);
   Outputs pair_up();
   PassResult judge_in_full(bool more, const Gate& gate = {});
+  std::vector<OutputError> measure_against(const std::map<ValueId, Tensor>& taken_on,
+                                           const Outputs& outputs);
   void add_later(Evidence found);
   [[nodiscard]] Tokens tokens() const;
   [[nodiscard]] std::vector<CacheMapping*> written();
@@ -91,6 +95,7 @@ class StepJudge {
   std::vector<std::string> state_order_;  // as the reference returns them
   std::vector<CacheMapping> mappings_;
   std::map<OutputName, Tensor> expected_;  // the reference's results
+  std::vector<OutputError> taken_on_;      // the pass's errors, if it had allowed differences
   Errors rounding_;                        // the largest in a pass that proved sound
   PassMemory memory_;
 };

@@ -194,7 +194,8 @@ class Sweep {
 void sweep(Generation& generation, const InputSources& sources, const PreparedInputs& first) {
   Sweep all(generation, sources, first);
   if (first.added > 0) return all.run(all.trials());
-  generation.session().evidence.notes.emplace_back("nothing was swept: this graph takes no tokens");
+  generation.session().evidence.notes.emplace_back(
+      "nothing was swept: this graph takes no tokens, and declares no dynamic axis");
 }
 
 void sweep_remainders(Generation& generation, const InputSources& sources,

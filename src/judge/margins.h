@@ -66,6 +66,12 @@ inline constexpr double kHalfWrong = 0.5;
 // Nor can this in fp32, where it is 170,000 steps. The second is plainly wrong within one provider.
 inline constexpr double kMostFloatError = 0.01;
 inline constexpr double kPlainlyWrong = 1e-3;
+// A kernel is merely less exact if its unexplained error is under the first, a half of fp16's
+// rounding, and moves the outputs by under the second: 1,024 fp32 steps, as deep models gather.
+inline constexpr double kLessExact = 0x1p-12;
+inline constexpr double kRoundingEffect = 0x1p-14;
+// A faithful port with less top-1 agreement passes, but says so in its first line.
+inline constexpr double kCollapsedAgreement = 0.5;
 // With no proven cause, an error must pass this many margins in a recording, whose floors are
 // samples; and the second many in a graph, if a later point agrees again.
 inline constexpr double kClearFault = 2;

@@ -7,6 +7,7 @@
 
 #include "graph/lower.h"
 #include "graph/operators.h"
+#include "pass/effects.h"
 #include "pass/graph_walk.h"
 #include "support/lists.h"
 #include "support/text.h"
@@ -228,6 +229,63 @@ void warn_of_precision(const WeightMap& weights, const GraphWalk& walk, const Ke
   }
 }
 
+Ends ends_of(const GraphPass& pass) {
+  Ends ends;
+  for (std::size_t i = 0; i < pass.outputs.pairs.size(); ++i) {
+    const OutputPair& pair = pass.outputs.pairs[i];
+    (pair.read ? ends.states : ends.outputs).push_back(pair.value);
+    if (!pair.read && !pass.rounds && i < pass.outputs.errors.size())
+      ends.error = std::max(ends.error.value_or(0), pass.outputs.errors[i].error());
+  }
+  return ends;
+}
+
+// A step has few values, on which a difference that was proven before may not be proven again.
+bool was_allowed(const PassMemory& memory, const Finding& fault) {
+  return !fault.proven && std::ranges::any_of(memory.allowed, [&](const Finding& known) {
+    return is_same_fault(known, fault) &&
+           fault.error.value_or(1) <= kTrigger * known.error.value_or(0);
+  });
+}
+
+// Gives each finding its effect, and takes out those that are allowed or only a cost.
+void weigh(const GraphPass& pass, std::vector<Diagnosis>& findings, PassResult& result) {
+  const ReferenceGraph& graph = pass.reference.graph();
+  Evidence& evidence = result.evidence;
+  std::vector<Diagnosis*> all;
+  for (Diagnosis& finding : findings) all.push_back(&finding);
+  Ends ends = ends_of(pass);
+  if (!pass.memory.blamed.empty()) ends.error.reset();  // which holds the known faults too
+  measure_effects(pass.reference, ends, all);
+  const std::vector<bool> is_meant = allowed_among(findings, pass.allow, graph);
+  std::vector<Diagnosis> meant;
+  std::vector<Diagnosis> first_seen;
+  std::vector<Diagnosis> faults;
+  std::vector<std::string> less_exact;
+  for (std::size_t i = 0; i < findings.size(); ++i) {
+    const Finding& fault = findings[i].fault;
+    if (is_meant[i] || was_allowed(pass.memory, fault)) {
+      meant.push_back(findings[i]);
+      if (!has_same_fault(pass.memory.allowed, fault)) first_seen.push_back(findings[i]);
+    } else if (is_less_exact(fault)) {
+      evidence.costs.push_back(
+          {fault.site.modules[0], "a less exact kernel", fault.error.value_or(0)});
+      add_new(less_exact, {fault.site.operation});
+    } else {
+      faults.push_back(findings[i]);
+    }
+  }
+  if (!less_exact.empty())
+    evidence.notes.push_back(
+        "the candidate computes " + listed(less_exact) +
+        " less exactly than PyTorch; the outputs stay at the level of rounding");
+  for (const Diagnosis& found : first_seen) pass.memory.allowed.push_back(found.fault);
+  evidence.blamed += std::ssize(first_seen);
+  evidence.allowed = group_findings(first_seen, graph);
+  result.taken_on = take_on(pass.reference, ends, meant);
+  findings = std::move(faults);
+}
+
 PassResult gather(const GraphPass& pass, const WeightMap& weights, const GraphWalk& walk,
                   KernelAudit audit) {
   const ReferenceGraph& graph = pass.reference.graph();
@@ -237,16 +295,20 @@ PassResult gather(const GraphPass& pass, const WeightMap& weights, const GraphWa
   Evidence& evidence = result.evidence;
   evidence.add(walk.evidence);
   std::vector<Diagnosis> findings = all_findings(walk, audit, locator, evidence);
-  result.only_in_cache =
-      !findings.empty() && walk.only_in_cache && findings.size() == walk.findings.size();
-
-  std::vector<Finding>& blamed = pass.memory.blamed;
-  std::erase_if(findings,
-                [&](const Diagnosis& found) { return has_same_fault(blamed, found.fault); });
-  for (const Diagnosis& found : findings) blamed.push_back(found.fault);
-  evidence.blamed = std::ssize(findings);
-  evidence.faults = group_findings(findings, graph);
   evidence.costs = costs_of(graph, weights, audit, locator);
+  std::vector<Finding>& blamed = pass.memory.blamed;
+  const auto is_known = [&](const Diagnosis& found) { return has_same_fault(blamed, found.fault); };
+  const auto reaches_outputs = [&](const Diagnosis& found) { return !found.only_in_cache; };
+  const bool known_in_outputs = std::ranges::any_of(
+      findings, [&](const Diagnosis& found) { return is_known(found) && reaches_outputs(found); });
+  const bool any_known = std::erase_if(findings, is_known) > 0;
+  weigh(pass, findings, result);
+  result.only_in_cache = (any_known || !findings.empty()) && !known_in_outputs &&
+                         walk.evidence.doubts.empty() &&
+                         std::ranges::none_of(findings, reaches_outputs);
+  for (const Diagnosis& found : findings) blamed.push_back(found.fault);
+  evidence.blamed += std::ssize(findings);
+  evidence.faults = group_findings(findings, graph);
   warn_of_precision(weights, walk, audit, locator, evidence);
   if (!evidence.faults.empty()) pass.observed.reproduce(walk.reproduction, evidence);
   evidence.add(std::move(audit.rest));

@@ -13,6 +13,7 @@ struct PassMemory {
   std::map<int, Pairings> pairings;  // by ObservedGraph::id
   std::set<int> adopted;             // the graphs whose rounded weights the reference has
   std::vector<Finding> blamed;       // a later pass does not report these again
+  std::vector<Finding> allowed;
 };
 
 struct GraphPass {
@@ -23,11 +24,14 @@ struct GraphPass {
   std::string engine;
   bool adopt = false;  // more passes follow, for which the reference needs the rounded weights
   bool charts = false;
+  bool rounds = false;  // the candidate computes more coarsely than fp32
+  std::vector<std::string> allow;
 };
 
 struct [[nodiscard]] PassResult {
   Evidence evidence;
   bool only_in_cache = false;  // it has faults, and only the cache that comes out shows them
+  std::map<ValueId, Tensor> taken_on;  // the outputs of a reference with the allowed differences
 };
 
 PassResult judge_graph(const GraphPass& pass);

@@ -8,6 +8,7 @@
 #include "diagnose/stand_in.h"
 #include "support/lists.h"
 #include "support/text.h"
+#include "verdict/allowance.h"
 
 namespace driftline {
 namespace {
@@ -35,7 +36,10 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
     const bool few = std::ssize(pair.relation.bad_rows) * 4 <= value.shape[0];
     const bool confirmed = summary.confirmed.contains(*reader);
     const bool quantizer = pair.relation.misquantized();
-    if (!quantizer && !(operation.is_matmul() ? few && confirmed : few || confirmed)) continue;
+    // A result is allowed the rounding of a quantized weight with no faithful pair, which hides
+    // much.
+    const bool hidden = few || pair.stored->quantization;
+    if (!quantizer && !(operation.is_matmul() ? hidden && confirmed : few || confirmed)) continue;
     Finding fault = weight_fault(pair.relation, *pair.stored, value.name);
     fault.site.modules = {operation.module};
     fault.site.node = pair.stored->readers[0];
@@ -48,9 +52,8 @@ void add_unreached_weights(const ReferenceGraph& graph, const WeightMap& weights
     fault.arithmetic = pair.stored->precision();
     if (quantizer)
       fault.proof = "with the candidate's weight in the reference, the replay agrees again";
-    fault.evidence = "in the stored weight, where these inputs do not show it";
+    fault.evidence = "in the stored weight, where these inputs or its rounding hide it";
     result.findings.push_back({fault, *reader});
-    result.only_in_cache = false;
     paired.insert(pair.value);
   }
   for (const ValueId value : weights.unexplained()) {
@@ -146,7 +149,7 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
     if (finding.acquitted) return;
     if (divergence.faint && !finding.fault.proven && divergence.agreement.excess < kFaintExcess)
       return;
-    result.only_in_cache &= divergence.only_in_cache;
+
     blamed.insert(divergence.operations.begin(), divergence.operations.end());
     if (!divergence.local) {
       result.evidence.doubts.push_back({.site = finding.fault.site,
@@ -173,9 +176,10 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
         test_against_specification(reference, cut, *actual, pass.engine, fault);
       if (first) earlier->second = fault.cause;
       const auto precedes = [&](const Diagnosis& other) {
-        return finding.operation < other.operation;
+        return finding.operation < other.operation || is_allowed(pass.allow, other.fault);
       };
-      if (std::ranges::all_of(result.findings, precedes)) result.reproduction = cut;
+      if (!is_allowed(pass.allow, fault) && std::ranges::all_of(result.findings, precedes))
+        result.reproduction = cut;
     }
     survey_fault(recorder.get(), divergence, finding.fault, judge);
     result.findings.push_back(std::move(finding));

@@ -9,7 +9,6 @@ namespace driftline {
 struct GraphWalk {
   std::vector<Diagnosis> findings;
   std::optional<Reproduction> reproduction;       // of the first finding
-  bool only_in_cache = true;                      // true of every finding
   Evidence evidence;                              // its doubts, coverage and charts
   TensorMap outputs;                              // of the structure
   std::unordered_map<std::string, Pair> matched;  // by the candidate's names

@@ -14,6 +14,7 @@
 #include "pass/checkpoint_weights.h"
 #include "pass/draft.h"
 #include "pass/edge_llm.h"
+#include "pass/effects.h"
 #include "pass/outputs.h"
 #include "support/lists.h"
 #include "support/text.h"
@@ -244,8 +245,10 @@ class RecordingJudge {
     assessment.add(std::move(audit.findings), reference_.graph());
   }
 
-  // Against the reference as it is, with its own weights and nothing of the dump's.
-  void measure_outputs(const std::vector<TensorMatch>& matches) {
+  // Against the reference with its own weights, and nothing of the dump's but what is allowed.
+  std::vector<OutputError> measure_outputs(const std::vector<TensorMatch>& matches,
+                                           const std::map<ValueId, Tensor>& taken_on) {
+    std::vector<OutputError> errors;
     for (const ReferenceOutput& output : reference_.graph().outputs) {
       const auto placed = std::ranges::find(matches, output.value, &TensorMatch::value);
       if (output.inner || output.state || placed == matches.end() ||
@@ -255,11 +258,52 @@ class RecordingJudge {
       const Tensor actual =
           make_tensor(reference_.graph().values[output.value].shape, placed->values());
       const std::vector<std::uint8_t> unknown = placed->unknown();
-      evidence_.add_output(unknown.empty()
-                               ? measure_recorded(reference_, output, name, actual)
-                               : measure_output(name, reference_.read(output.value), actual,
-                                                unknown, are_logits(name, name, actual.shape)));
+      if (unknown.empty() && !taken_on.contains(output.value)) {
+        errors.push_back(measure_recorded(reference_, output, name, actual));
+        continue;
+      }
+      errors.push_back(measure_output(
+          name,
+          taken_on.contains(output.value) ? taken_on.at(output.value)
+                                          : reference_.read(output.value),
+          actual, unknown.empty() ? reference_.graph().padded(output.value) : unknown,
+          are_logits(name, name, actual.shape)));
     }
+    return errors;
+  }
+
+  // Gives each disagreement its effect, and takes out those that are allowed. Returns the outputs
+  // of a reference that has taken those on.
+  std::map<ValueId, Tensor> weigh(Walked& walked) {
+    const ReferenceGraph& graph = reference_.graph();
+    Ends ends;
+    for (const ReferenceOutput& output : graph.outputs) {
+      if (!output.inner && !output.state) ends.outputs.push_back(output.value);
+    }
+    std::vector<Diagnosis*> clear;
+    for (Disagreement& found : walked.disagreements) {
+      if (!found.doubt) clear.push_back(&found.finding);
+    }
+    measure_effects(reference_, ends, clear);
+    std::vector<Diagnosis> findings;
+    for (Disagreement& found : walked.disagreements) {
+      findings.push_back(found.finding);
+      found.finding.shift.reset();
+    }
+    const std::vector<bool> is_meant = allowed_among(findings, request_.allow, graph);
+    std::vector<Diagnosis> meant;
+    std::vector<Disagreement> rest;
+    for (std::size_t i = 0; i < findings.size(); ++i) {
+      if (is_meant[i]) meant.push_back(findings[i]);
+      if (!is_meant[i]) rest.push_back(walked.disagreements[i]);
+    }
+    walked.disagreements = std::move(rest);
+    if (meant.empty()) return {};
+    if (walked.disagreements.empty() && !walked.downstream.empty())
+      evidence_.doubt(Cause::not_judged,
+                      "what follows an allowed difference, from " + walked.downstream[0] + " on");
+    evidence_.add({.allowed = group_findings(meant, graph)});
+    return take_on(reference_, ends, meant);
   }
 
   // By sizes alone, since a gross fault may leave an output unmatched, and must still be reported.
@@ -292,7 +336,7 @@ class RecordingJudge {
     if (evidence_.stopped() != nullptr) return {};
     const std::vector<Observation> observations = observe(run, graph, map_);
     const std::vector<TensorMatch> matches = place(reference_, substitute(), observations);
-    measure_outputs(matches);
+    std::vector<OutputError> errors = measure_outputs(matches, {});
     WalkPlan plan{.run = run,
                   .matches = matches,
                   .substitute = substitute(),
@@ -309,6 +353,9 @@ class RecordingJudge {
       plan.arithmetic = arithmetic_;
       walked = walk_recording(reference_, plan);
     }
+    if (const auto taken_on = weigh(walked); !taken_on.empty())
+      errors = measure_outputs(matches, taken_on);
+    for (const OutputError& error : errors) evidence_.add_output(error);
     if (walked.disagreements.empty()) {
       for (const QuantizerCost& cost : walked.costs) {
         if (const auto finding = judge_quantizer(graph, cost))

@@ -83,22 +83,46 @@ FolderPart part_named(const std::string& name, std::vector<FolderGraph> graphs) 
   return part;
 }
 
-std::vector<FolderPart> optimum_parts(const fs::path& folder) {
+constexpr auto kMainGraphs = std::to_array<std::string_view>(
+    {"decoder_model_merged", "decoder_with_past_model", "decoder_model", "model"});
+
+std::vector<FolderPart> parts_ending_in(const fs::path& folder, const std::string& ending) {
+  const auto file = [&](std::string_view stem) { return folder / (std::string(stem) + ending); };
   std::vector<FolderPart> parts;
-  for (const auto& [name, file] : {std::pair("vision", "vision_encoder.onnx"),
-                                   {"speech", "audio_encoder.onnx"},
-                                   {"encoder", "encoder_model.onnx"},
-                                   {"embedding", "embed_tokens.onnx"}}) {
-    if (is_file(folder / file)) parts.push_back(part_named(name, {{folder / file}}));
+  for (const auto& [name, stem] : {std::pair("vision", "vision_encoder"),
+                                   {"speech", "audio_encoder"},
+                                   {"encoder", "encoder_model"},
+                                   {"embedding", "embed_tokens"}}) {
+    if (is_file(file(stem))) parts.push_back(part_named(name, {{file(stem)}}));
   }
-  for (const char* file : {"decoder_model_merged.onnx", "decoder_with_past_model.onnx",
-                           "decoder_model.onnx", "model.onnx"}) {
-    if (!is_file(folder / file)) continue;
-    if (is_file(folder / "encoder_model.onnx") || !is_file(folder / "embed_tokens.onnx"))
+  for (const std::string_view stem : kMainGraphs) {
+    if (!is_file(file(stem))) continue;
+    if (is_file(file("encoder_model")) || !is_file(file("embed_tokens")))
       std::erase_if(parts, [](const FolderPart& part) { return part.name != "encoder"; });
-    parts.push_back(part_named("decoder", with_prefill_graph(folder / file)));
+    parts.push_back(part_named("decoder", with_prefill_graph(file(stem))));
     return parts;
   }
+  return {};
+}
+
+// Tools add an ending to each name, such as `_quantized`. Of several, the plainest is taken.
+std::vector<FolderPart> optimum_parts(const fs::path& folder) {
+  const std::vector<fs::path> files = onnx_files(folder);
+  std::set<std::pair<std::size_t, std::string>> endings{{0, ".onnx"}};
+  const bool exported = is_file(folder / "config.json") || is_file(folder / "ort_config.json") ||
+                        folder.filename() == "onnx";
+  for (const fs::path& file : exported ? files : std::vector<fs::path>()) {
+    const std::string name = file.filename();
+    const auto* stem = std::ranges::find_if(
+        kMainGraphs, [&](std::string_view main) { return name.starts_with(main); });
+    if (stem != kMainGraphs.end())
+      endings.emplace(name.size() - stem->size(), name.substr(stem->size()));
+  }
+  for (const auto& [length, ending] : endings) {
+    if (std::vector<FolderPart> parts = parts_ending_in(folder, ending); !parts.empty())
+      return parts;
+  }
+  if (exported && files.size() == 1) return {part_named("decoder", {{files[0]}})};
   return folder.filename() != "onnx" ? optimum_parts(folder / "onnx") : std::vector<FolderPart>();
 }
 
@@ -252,6 +276,16 @@ std::int64_t FolderPart::size(const std::string& key) const {
 const FolderPart* Folder::part(std::string_view name) const {
   const auto found = std::ranges::find(parts, name, &FolderPart::name);
   return found != parts.end() ? &*found : nullptr;
+}
+
+std::vector<fs::path> onnx_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code missing;
+  for (const fs::path& file : fs::directory_iterator(folder, missing)) {
+    if (file.extension() == ".onnx" && is_file(file)) files.push_back(file);
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 bool is_model_folder(const fs::path& path) {

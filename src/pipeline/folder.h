@@ -75,6 +75,9 @@ bool is_model_folder(const std::filesystem::path& path);
 // Opens no graph. Throws Error for a config that cannot be read, or that names a file outside.
 Folder read_folder(const std::filesystem::path& path);
 
+// Those directly in the folder, by name; none if it cannot be read.
+std::vector<std::filesystem::path> onnx_files(const std::filesystem::path& folder);
+
 // Optimum writes decoder_model.onnx for the prefill and decoder_with_past_model.onnx for the rest,
 // each perhaps with a suffix such as _fp16. Gives both if `file` is the second, else just `file`.
 std::vector<FolderGraph> with_prefill_graph(const std::filesystem::path& file);

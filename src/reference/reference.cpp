@@ -241,8 +241,15 @@ std::vector<Tensor> Reference::run(const std::vector<Step>& steps,
                                    const std::map<ValueId, Tensor>& feeds,
                                    const std::vector<ValueId>& wants, int seed) {
   Json program = Json::array();
-  for (const Step& step : steps) program.push_back(step_json(step));
   std::vector<Tensor> shared;
+  for (const Step& step : steps) {
+    program.push_back(step_json(step));
+    for (const auto& [value, tensor, fill] : step.shifts) {
+      shared.push_back(arena_.share(converted(tensor, graph_.values[value].dtype)));
+      program.back()["shifts"].push_back(
+          {value, arena_.locate(shared.back()), fill ? Json(*fill) : Json()});
+    }
+  }
   Json located = Json::array();
   for (const auto& [value, tensor] : feeds) {
     shared.push_back(arena_.share(converted(tensor, graph_.values[value].dtype)));

@@ -68,6 +68,14 @@ struct Edit {
   std::variant<bool, std::int64_t, double, std::string, Shape> value;
 };
 
+// An error to add to a value. Where the value is no ordinary float (an integer, infinite, or a
+// mask's, up to `fill`), the tensor holds what takes its place.
+struct Shift {
+  ValueId value = -1;
+  Tensor tensor;
+  std::optional<float> fill;
+};
+
 // Each element moves by a random share, up to `relative`, of itself, plus up to `absolute`.
 struct Step {
   int operation = -1;
@@ -76,6 +84,7 @@ struct Step {
   double relative_noise = 0;
   double absolute_noise = 0;
   std::vector<ValueId> drop;  // values that no later step reads
+  std::vector<Shift> shifts;  // of its results
 };
 
 class Reference {

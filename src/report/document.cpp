@@ -42,6 +42,15 @@ Section repeat_section(const Repeat& repeat) {
   return section;
 }
 
+Section allowed_section(const Report& report) {
+  Section section{"Allowed differences", {{"where", "cause", "what", "effect"}}};
+  for (const Fault& meant : report.allowed) {
+    section.table.rows.push_back({listed(meant.modules, 2), meant.cause, meant.summary,
+                                  meant.effect ? scientific(*meant.effect) : ""});
+  }
+  return section;
+}
+
 Section stages_section(const Report& report) {
   Section section{"Stages", {{"#", "what was checked"}}};
   for (const std::string& stage : report.stages)
@@ -130,6 +139,10 @@ std::string fault_error(const Fault& fault) {
   return text;
 }
 
+std::string fault_effect(const Fault& fault) {
+  return fault.effect ? "it alone moves the outputs by " + scientific(*fault.effect) : "";
+}
+
 std::string fault_cause(const Fault& fault) {
   std::string text = fault.cause;
   if (!fault.proven && cause_named(fault.cause) != Cause::unknown) text += " (not proven)";
@@ -150,6 +163,7 @@ std::vector<Fact> fault_facts(const Fault& fault, const Report& report) {
        {"Also in", listed(std::span(fault.modules).subspan(first), kMostNamed), true},
        {"Smallest input", fault.input},
        {"Error here", fault_error(fault)},
+       {"Effect", fault_effect(fault)},
        {"Cause", fault_cause(fault)},
        {"Proof", fault.proof},
        {"Where", fault.evidence},
@@ -183,7 +197,7 @@ Section uncompared_section(const Report& report) {
 std::vector<Section> detail_sections(const Report& report) {
   std::vector<Section> sections;
   if (report.again) sections.push_back(repeat_section(*report.again));
-  sections.push_back(stages_section(report));
+  append(sections, {allowed_section(report), stages_section(report)});
   std::ranges::transform(report.placements, std::back_inserter(sections), placement_section);
   append(sections, {outputs_section(report), costs_section(report), acceptance_section(report)});
   if (report.preflight) sections.push_back(preflight_section(*report.preflight));

@@ -66,6 +66,7 @@ std::string fault_place(const Fault& fault);
 std::string fault_error(const Fault& fault);
 // "scale (not proven): its explanation".
 std::string fault_cause(const Fault& fault);
+std::string fault_effect(const Fault& fault);
 
 // What may have become of an earlier check's faults.
 inline constexpr auto kRepeatLists =

@@ -51,7 +51,8 @@ void to_json(Json& json, const Fault& fault) {
           {"passes", fault.passes},
           {"proof", or_null(fault.proof)},
           {"evidence", or_null(fault.evidence)},
-          {"input", or_null(fault.input)}};
+          {"input", or_null(fault.input)},
+          {"effect", or_null(fault.effect)}};
 }
 
 void to_json(Json& json, const OutputAgreement& output) {
@@ -109,6 +110,7 @@ Json report_json(const Report& report) {
           {"verdict", verdict_name(report.verdict)},
           {"faults", report.faults},
           {"doubts", report.doubts},
+          {"allowed", report.allowed},
           {"coverage",
            {{"compared", report.coverage.compared},
             {"unmatched", report.coverage.unmatched},

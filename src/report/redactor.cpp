@@ -135,6 +135,7 @@ void Redactor::apply(Report& report) const {
   report.headline = text(report.headline);
   for (Fault& fault : report.faults) apply(fault);
   for (Fault& doubt : report.doubts) apply(doubt);
+  for (Fault& meant : report.allowed) apply(meant);
   for (std::vector<std::string>* texts : {&report.coverage.unmatched, &report.coverage.unexercised,
                                           &report.warnings, &report.notes, &report.stages})
     apply(*texts);

@@ -77,6 +77,7 @@ void add_fault(Screen& page, const Fault& fault, const Report& report) {
   }
   page.line("  smallest input: ", fault.input);
   page.line("  error here: ", fault_error(fault));
+  page.line("  effect: ", fault_effect(fault));
   page.line("  cause:  ", fault_cause(fault));
   page.line("  proof:  ", fault.proof);
   if (!fault.proven) page.line("  where:  ", fault.evidence);
@@ -202,6 +203,12 @@ std::string render_terminal(const Report& report, bool colour) {
     const auto rest = static_cast<std::int64_t>(report.faults.size() - kFaultsShown);
     page.line("and ", counted(rest, "more fault") + "; --json lists them all");
     page.blank();
+  }
+  for (const Fault& meant : report.allowed) {
+    const std::string more =
+        meant.modules.size() > 1 ? fmt::format(" and {} more", meant.modules.size() - 1) : "";
+    page.line("allowed: ", fmt::format("{}{}: {}{}", fault_place(meant), more, meant.summary,
+                                       meant.effect ? "; " + fault_effect(meant) : ""));
   }
   add_outputs(page, report.outputs);
   if (report.faults.empty()) add_costs(page, report.costs);

@@ -1,6 +1,7 @@
 #include "support/text.h"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <bit>
@@ -105,6 +106,28 @@ std::string lower_case(std::string_view text) {
   std::string result(text);
   for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return result;
+}
+
+bool pattern_matches(const std::string& pattern, const std::string& name) {
+  if (name.empty() || pattern.empty()) return false;
+  if (pattern == name) return true;
+  const auto is_number = [](std::string_view text) {
+    return !text.empty() && text.find_first_not_of("0123456789") == std::string::npos;
+  };
+  // A module's path may lack or add outer wrappers, so a pattern may start at any of its parts.
+  for (std::size_t start = 0; start <= name.size();) {
+    const std::size_t end = std::min(name.find_first_of("./", start), name.size());
+    if (is_number(pattern)) {
+      const std::string part = name.substr(start, end - start);
+      if (is_number(part)) return part == pattern;
+    } else {
+      for (const char* inside : {"", "[./#]*"}) {
+        if (fnmatch((pattern + inside).c_str(), &name[start], 0) == 0) return true;
+      }
+    }
+    start = end + 1;
+  }
+  return false;
 }
 
 }  // namespace driftline

@@ -33,4 +33,8 @@ std::string without_digits(std::string text);
 
 std::string lower_case(std::string_view text);
 
+// Whether the pattern names that module or one around it, that node or weight, or (as digits
+// alone) the number of its layer. `*`, `?` and `[...]` work as in file names.
+bool pattern_matches(const std::string& pattern, const std::string& name);
+
 }  // namespace driftline

@@ -32,6 +32,7 @@ std::string describe_contract(const Contract& contract) {
   if (gate.min_top1) terms.push_back(fmt::format("top-1 agreement at least {}", *gate.min_top1));
   for (const std::vector<std::string>& test : contract.tests)
     terms.push_back("test `" + join_words(test) + "`");
+  for (const std::string& text : contract.allow) terms.push_back("allowing " + text);
   return listed(terms, terms.size());
 }
 
@@ -176,6 +177,7 @@ class Tune {
       std::string headline = "not run";
       if (std::optional<CheckRequest> request = builder_->baseline_check()) {
         request->charts = request_.charts;
+        request->allow = request_.contract.allow;
         Report report = check(*request);
         headline = report.headline;
         if (report.verdict != Verdict::pass) finding = std::move(report);

@@ -8,6 +8,7 @@
 #include "support/process.h"
 #include "support/progress.h"
 #include "support/toml.h"
+#include "verdict/allowance.h"
 
 namespace driftline {
 namespace {
@@ -32,12 +33,20 @@ std::optional<int> count_in(const Json& table, const std::string& key, int least
   return value.get<int>();
 }
 
+std::vector<std::string> allowances_in(const Json& list) {
+  if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string))
+    throw Error("`allow` is not a list of texts").help(R"(write it as allow = ["activation"])");
+  for (const std::string text : list) require_allowance(text);
+  return list;
+}
+
 Contract contract_of(const Json& table, const fs::path& path) {
   if (count_in(table, "version", 1).value_or(1) != 1)
     throw Error("the contract is of a later version than 1").help("update driftline");
-  require_keys(table,
-               {"version", "max_kl", "max_error", "min_top1", "test", "inputs", "seed", "samples"},
-               path);
+  require_keys(
+      table,
+      {"version", "max_kl", "max_error", "min_top1", "test", "inputs", "seed", "samples", "allow"},
+      path);
   constexpr double kAny = std::numeric_limits<double>::max();
   Contract contract{.gate = {limit_in(table, "max_kl", kAny), limit_in(table, "max_error", kAny),
                              limit_in(table, "min_top1", 1)},
@@ -48,7 +57,8 @@ Contract contract_of(const Json& table, const fs::path& path) {
     if (!table["inputs"].is_string()) throw Error("`inputs` is not a path").help("quote it");
     contract.inputs = path.parent_path() / table["inputs"].get<std::string>();
   }
-  if (!has_limits(contract.gate) && contract.tests.empty())
+  if (table.contains("allow")) contract.allow = allowances_in(table["allow"]);
+  if (!has_limits(contract.gate) && contract.tests.empty() && contract.allow.empty())
     throw Error("the contract asks for nothing").help("give max_kl, max_error, min_top1 or test");
   return contract;
 }

@@ -15,7 +15,8 @@ struct Contract {
   std::vector<std::vector<std::string>> tests;
   std::string inputs;  // a file
   std::optional<int> seed;
-  std::optional<int> samples;  // how many inputs a search is judged on
+  std::optional<int> samples;      // how many inputs a search is judged on
+  std::vector<std::string> allow;  // see verdict/allowance.h
 };
 
 // `inputs` is taken from the file's folder. Throws Error for an unknown key or a bad value.

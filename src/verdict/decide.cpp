@@ -34,7 +34,8 @@ void doubt_gaps(Evidence& evidence, const Gate& gate) {
     if (!(error <= kHalfWrong) && !(has_limits(gate) && std::isfinite(error))) {
       evidence.doubt(Cause::noise,
                      fmt::format("no fault found, yet {} is more than half wrong ({}); the "
-                                 "precision is too low to tell",
+                                 "precision is too low to tell, so check the fp32 model, or accept "
+                                 "this with --max-error",
                                  output.name, scientific(error)));
     } else if (!evidence.rounds && error > kMostFloatError) {
       evidence.doubt(Cause::noise, fmt::format("no fault found, yet {} is {} off in fp32",
@@ -78,7 +79,8 @@ std::string failing_headline(const Evidence& evidence) {
 }
 
 std::string passing_headline(const Evidence& evidence) {
-  std::string text = "no fault; all " + are_sound(evidence);
+  std::string text =
+      (evidence.allowed.empty() ? "no fault; all " : "no fault; the other ") + are_sound(evidence);
   if (evidence.tensors) {
     text = counted(*evidence.tensors, "tensor") + " within rounding, covering " +
            sound_operations(evidence);
@@ -87,6 +89,13 @@ std::string passing_headline(const Evidence& evidence) {
     text += ", through " + counted(evidence.coverage.steps, "decode step");
   if (evidence.coverage.trials > 0)
     text += ", and on " + counted(evidence.coverage.trials, "more input");
+  if (!evidence.allowed.empty())
+    text += "; " + counted(std::ssize(evidence.allowed), "difference") + " allowed";
+  for (const OutputError& output : evidence.outputs) {
+    if (const auto top1 = output.agreement().top1; top1 && *top1 < kCollapsedAgreement)
+      return fmt::format("{}; but top-1 agreement of {} is only {:.0f}%", text, output.name,
+                         100 * *top1);
+  }
   return text;
 }
 
@@ -103,6 +112,7 @@ Report describe(const Evidence& evidence) {
                 .placements = evidence.placements,
                 .stages = evidence.stages};
   for (const Finding& fault : evidence.faults) report.faults.push_back(to_fault(fault));
+  for (const Finding& meant : evidence.allowed) report.allowed.push_back(to_fault(meant));
   std::vector<std::string> gaps;
   for (const Finding& doubt : evidence.doubts) {
     report.doubts.push_back(to_fault(doubt));

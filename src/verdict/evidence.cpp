@@ -10,6 +10,7 @@ namespace {
 void name_stream(Evidence& evidence, const std::string& stream) {
   for (Finding& fault : evidence.faults) fault.site.stream = stream;
   for (Finding& doubt : evidence.doubts) doubt.site.stream = stream;
+  for (Finding& meant : evidence.allowed) meant.site.stream = stream;
   for (Placement& placement : evidence.placements) placement.stream = stream;
   evidence.charts.name(stream);
 }
@@ -49,6 +50,9 @@ void Evidence::add(Evidence more, const std::string& stream) {
   for (const Finding& one : more.doubts) {
     if (!contains(doubts, one.summary, &Finding::summary)) doubts.push_back(one);
   }
+  const std::vector<Finding> known = allowed;
+  std::ranges::copy_if(more.allowed, std::back_inserter(allowed),
+                       [&](const Finding& one) { return !has_same_fault(known, one); });
   append(outputs, more.outputs);
   coverage.compared += more.coverage.compared;
   coverage.steps += more.coverage.steps;

@@ -11,6 +11,7 @@ struct [[nodiscard]] Evidence {
   // What the verdict rests on.
   std::vector<Finding> faults;  // in execution order
   std::vector<Finding> doubts;
+  std::vector<Finding> allowed;  // `outputs` are against a reference that has taken these on
   std::vector<OutputError> outputs;
   Coverage coverage;            // its `unmatched` is what does no harm; the rest are doubts
   std::int64_t passes_due = 0;  // that were asked for, and have yet to be judged

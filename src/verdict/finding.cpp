@@ -42,13 +42,13 @@ Finding stopping_doubt(Cause cause, std::string summary) {
 
 Fault to_fault(const Finding& finding) {
   const Site& site = finding.site;
-  return {site.modules,      site.node,        site.nodes,
-          site.operation,    site.source,      site.step,
-          site.stream,       site.input,       std::string(cause_name(finding.cause)),
-          finding.proven,    finding.summary,  finding.explanation,
-          finding.proof,     finding.evidence, finding.parameters,
-          finding.passes,    finding.error,    finding.floor,
-          finding.arithmetic};
+  return {site.modules,       site.node,        site.nodes,
+          site.operation,     site.source,      site.step,
+          site.stream,        site.input,       std::string(cause_name(finding.cause)),
+          finding.proven,     finding.summary,  finding.explanation,
+          finding.proof,      finding.evidence, finding.parameters,
+          finding.passes,     finding.error,    finding.floor,
+          finding.arithmetic, finding.effect};
 }
 
 Finding to_finding(const Fault& fault) {

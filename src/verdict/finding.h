@@ -77,6 +77,7 @@ struct Finding {
   std::optional<double> error;
   std::optional<double> floor;
   std::string arithmetic = "fp32";
+  std::optional<double> effect;
   bool stops = false;  // of a doubt: nothing after it could be judged
 };
 

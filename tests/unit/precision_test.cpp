@@ -8,6 +8,7 @@
 
 #include "convert/layers.h"
 #include "support/process.h"
+#include "support/text.h"
 #include "timing/statistics.h"
 #include "tune/sample_set.h"
 #include "tune/sensitivity.h"

@@ -51,9 +51,11 @@ class ToyReference final : public Reference {
     for (const Step& step : steps) {
       const std::map<ValueId, double> noise(step.input_noise.begin(), step.input_noise.end());
       const Operation& operation = graph().operations[step.operation];
-      const std::vector<float> result = compute(operation, [&](ValueId id) {
+      std::vector<float> result = compute(operation, [&](ValueId id) {
         return disturbed(Floats(values.at(id)).copy(), noise.contains(id) ? noise.at(id) : 0);
       });
+      for (const Shift& shift : step.shifts)
+        std::ranges::transform(result, Floats(shift.tensor), result.begin(), std::plus<>());
       values.try_emplace(operation.outputs[0],
                          make_tensor({kRows, kWidth}, disturbed(result, step.relative_noise)));
     }

@@ -46,9 +46,21 @@ def run(
         for value, tensor in zip(operation.outputs, results, strict=True):
             if value not in values:
                 values[value] = _disturb(tensor, relative, absolute, generator)
+        for value, shift, fill in step.get("shifts", ()):
+            values[value] = _shifted(values[value], shift, fill)
         for value in step.get("drop", ()):
             values.pop(value, None)
     return [look_up(value) for value in wants]
+
+
+def _shifted(tensor: torch.Tensor, shift: torch.Tensor, fill: float | None) -> torch.Tensor:
+    """See Shift in src/reference/reference.h. Values up to `fill` are a mask's."""
+    if tensor.is_complex():
+        return tensor + torch.view_as_complex(shift)
+    if not tensor.is_floating_point():
+        return shift
+    ordinary = tensor.isfinite() if fill is None else tensor.isfinite() & (tensor > fill)
+    return torch.where(ordinary, tensor + shift, shift)
 
 
 def _disturb(

@@ -130,6 +130,9 @@ class Session:
 
     def run(self, steps: list[Any], feeds: list[Any], wants: list[int], seed: int) -> Message:
         values = {value: self._exchange.view(item) for value, item in feeds}
+        for step in steps:
+            shifts = step.get("shifts", ())
+            step["shifts"] = [(v, self._exchange.view(item), fill) for v, item, fill in shifts]
         return {
             "tensors": self._exchange.offer(replay.run(self._graph, steps, values, wants, seed))
         }

@@ -42,6 +42,46 @@ const onnx::Node* maker_of(const onnx::Flow& flow, const std::string& name) {
   return maker;
 }
 
+// Whether the value is an output of the model, once it is moved and made float again.
+bool becomes_output(const onnx::Flow& flow, const std::string& name) {
+  return flow.value(name).is_output ||
+         std::ranges::any_of(flow.value(name).consumers, [&](int index) {
+           const onnx::Node& node = flow.node(index);
+           return (onnx::is_data_movement(node) || node.op == "DequantizeLinear") &&
+                  becomes_output(flow, node.outputs[0]);
+         });
+}
+
+// An output is read column by column, so large columns may not take all the levels of small ones,
+// as a detector's boxes do of its scores.
+std::optional<Finding> audit_joined(const Stepper& stepper, const onnx::Node& concat,
+                                    const onnx::QuantizerRange& range) {
+  for (const std::string& name : concat.inputs) {
+    const Tensor* part = stepper.find(name);
+    if (part == nullptr || part->size() == 0) continue;
+    const std::vector<float> values = Floats(*part).copy();
+    const double largest = std::max(std::ranges::max(values), -std::ranges::min(values));
+    const double step = largest * range.step / (range.high - range.low);
+    const double error = round_all(values, range).error;
+    if (!(error > kHalfWrong && range.step > kActivationStepMargin * step)) continue;
+    const double best = round_all(values, {step, -largest, largest}).error;
+    return Finding{
+        .site = {.node = concat.label(), .nodes = {concat.label()}},
+        .cause = Cause::quantization,
+        .proven = true,
+        .summary = "small columns of an output share a quantization step with large ones",
+        .explanation =
+            fmt::format("the step is {:.3g}, and {} reaches only {:.3g}; leave the Concat in float",
+                        range.step, name, largest),
+        .proof = "with a step of their own, their error falls to " + scientific(best),
+        .parameters = {{"step_ratio", {range.step / step}}},
+        .error = error,
+        .floor = best,
+        .arithmetic = "integer"};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 bool feeds_softmax(const onnx::Flow& flow, const std::string& name) {
@@ -129,6 +169,10 @@ void PrecisionAudit::audit_quantizer(const Stepper& stepper, const onnx::Node& n
   costs.push_back(
       {node.input(0), fmt::format("{:.0f}-bit activations", std::log2(levels + 1)), actual.error});
   if (!given) return;
+  if (maker != nullptr && maker->op == "Concat" && becomes_output(flow, node.outputs[0])) {
+    if (const auto fault = audit_joined(stepper, *maker, *given))
+      return findings.push_back({*fault, node.input(0), {}, true});
+  }
   const double ratio = given->step / needed.step;
   // Bounded functions are often given their whole range, whatever the data.
   const bool bounded = maker != nullptr &&

@@ -1,0 +1,130 @@
+#include "generate/sizes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "engine/feeds.h"
+#include "support/lists.h"
+#include "support/progress.h"
+
+namespace driftline {
+namespace {
+
+constexpr std::int64_t kUsualStride = 32;  // of a vision model, whose sizes must be multiples of it
+
+// The axes of the inputs that must have one size, since they have one name.
+struct DynamicAxis {
+  std::string label;
+  std::int64_t size = 0;
+  std::vector<std::pair<std::string, std::size_t>> places;
+};
+
+std::vector<DynamicAxis> dynamic_axes(const Signature& signature, const TensorMap& feeds) {
+  std::vector<DynamicAxis> axes;
+  for (const Port& input : signature.inputs) {
+    const auto fed = feeds.find(input.name);
+    if (!input.shape || fed == feeds.end() || fed->second.size() == 0) continue;
+    for (std::size_t axis = 0; axis < input.shape->size(); ++axis) {
+      const auto& [declared, name] = (*input.shape)[axis];
+      if (declared >= 0) continue;
+      const std::int64_t size = fed->second.shape[axis];
+      const std::string label = name.empty() ? fmt::format("{} of {}", axis, input.name) : name;
+      const auto known = std::ranges::find_if(axes, [&](const DynamicAxis& other) {
+        return other.label == label && other.size == size;
+      });
+      (known != axes.end() ? *known : axes.emplace_back(DynamicAxis{label, size}))
+          .places.emplace_back(input.name, axis);
+    }
+  }
+  return axes;
+}
+
+// The likeliest to suit the reference come first.
+Shape other_sizes(std::int64_t size, bool many) {
+  const std::int64_t unit = size % kUsualStride == 0 && size > kUsualStride ? kUsualStride : 1;
+  const std::int64_t smaller = size * 3 / 4 / unit * unit;
+  Shape sizes{smaller > 1 ? smaller : size + 1};
+  if (many) add_new(sizes, {size + unit, size / 2, size - 1, size + 1, 1, 2, 3});
+  std::erase_if(sizes, [&](std::int64_t other) { return other < 1 || other == size; });
+  return sizes;
+}
+
+// A repeat is moved along by one entry, so that no two rows are equal.
+Tensor with_size(const Tensor& tensor, std::size_t axis, std::int64_t size) {
+  const std::int64_t held = tensor.shape[axis];
+  if (size <= held) return contiguous(sliced(tensor, axis, 0, size));
+  Shape shape = tensor.shape;
+  shape[axis] = size;
+  const std::int64_t inner = row_major_strides(shape)[axis];
+  std::vector<double> values(element_count(shape));
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const std::int64_t index = i / inner % size;
+    const std::int64_t moved = is_float(tensor.dtype) ? index / held : 0;
+    values[i] =
+        tensor.at((((i / inner / size * held) + (index % held)) * inner) + ((i + moved) % inner));
+  }
+  return make_tensor(tensor.dtype, shape, values);
+}
+
+// Returns false if the reference does not take those inputs.
+bool attempt(Generation& generation, const TensorMap& feeds) {
+  const Session& session = generation.session();
+  InputSources sources{{.seed = session.request.inputs.seed}};
+  for (const auto& [name, tensor] : feeds) sources.tensors.push_back({name, tensor});
+  PreparedInputs inputs;
+  try {
+    inputs = session.reference.prepare(sources, session.engine.signature().wanted());
+    session.reference.step(Lane::local, false, {});
+  } catch (const Error&) {
+    return false;
+  }
+  std::vector<Finding>& faults = session.evidence.faults;
+  try {
+    session.engine.run(inputs, Phase::prefill, true);
+  } catch (const WorkerLost& lost) {
+    faults.push_back(session.engine.explain_crash(lost));
+  } catch (const Error& error) {
+    faults.push_back({.summary = "the engine refuses a shape that the graph declares",
+                      .explanation = error.note_text()});
+  }
+  const std::string input = describe_feeds(inputs.feeds);
+  const std::size_t known = session.evidence.doubts.size();
+  if (faults.empty()) generation.judge(inputs, {.input = input});
+  for (Finding& fault : faults) fault.site.input = input;
+  for (Finding& doubt : std::span(session.evidence.doubts).subspan(known))
+    doubt.summary += ", with " + input;
+  ++session.evidence.coverage.trials;
+  return true;
+}
+
+}  // namespace
+
+bool has_dynamic_axes(const Signature& signature) {
+  return std::ranges::any_of(signature.inputs, [](const Port& input) {
+    return input.shape && contains(*input.shape, -1, &onnx::Dimension::size);
+  });
+}
+
+void sweep_sizes(Generation& generation, const PreparedInputs& first, bool many) {
+  Evidence& evidence = generation.session().evidence;
+  for (const DynamicAxis& axis :
+       dynamic_axes(generation.session().engine.signature(), first.feeds)) {
+    bool tried = false;
+    for (const std::int64_t size : other_sizes(axis.size, many)) {
+      if (!evidence.faults.empty() || !evidence.doubts.empty()) return;
+      show_progress("trying other sizes");
+      TensorMap feeds = first.feeds;
+      for (const auto& [name, place] : axis.places)
+        feeds[name] = with_size(feeds[name], place, size);
+      tried |= attempt(generation, feeds);
+    }
+    if (!tried)
+      evidence.coverage.unexercised.push_back("other sizes of axis " + axis.label +
+                                              " (the reference refused those tried)");
+  }
+}
+
+}  // namespace driftline

@@ -1,0 +1,80 @@
+"""Models that take no tokens: other sizes of their axes, and outputs as their users read them."""
+
+import json
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import driftline as api
+from ports import Net, faults, mlp, signal
+
+AXES = {"x": {0: "rows", 2: "height", 3: "width"}}
+
+
+def detector(grid):
+    """Adds to each cell its column, as a share of the width that `grid` gives."""
+    torch.manual_seed(0)
+
+    def forward(model, x):
+        cells = model.conv(x)
+        return cells + torch.ones_like(cells).cumsum(3) / grid(cells)
+
+    return Net(forward, conv=nn.Conv2d(3, 4, 3, stride=2, padding=1)).eval()
+
+
+def check(bench, model, axes=AXES, **options):
+    inputs = signal(2, 3, 64, 64)
+    return bench.check(model, bench.export(model, inputs, dynamic_axes=axes), inputs, **options)
+
+
+def test_each_dynamic_axis_is_tried_at_a_second_size(bench):
+    model = detector(lambda cells: cells.size(3))
+    result = check(bench, model)
+    assert (result.exit_code, result.coverage.trials) == (0, 3), result.text
+    assert check(bench, model, sweep=True).coverage.trials > 15
+
+
+def test_a_size_that_is_baked_in_is_found(bench):
+    model = detector(lambda cells: int(cells.size(3)))
+    (fault,) = check(bench, model).faults
+    assert fault.input == "x [2, 3, 64, 32]"
+    assert check(bench, model, axes={"x": {0: "rows"}}).exit_code == 0
+
+
+def test_a_size_that_the_reference_refuses_is_listed(bench):
+    result = check(bench, detector(lambda _: 1), axes={"x": {1: "channels"}})
+    assert result.exit_code == 0, result.text
+    assert "other sizes of axis channels" in result.coverage.unexercised[0]
+
+
+@pytest.mark.parametrize(("pixels", "expected"), [(1, []), (640, ["quantization"])])
+def test_boxes_may_not_take_all_the_levels_of_scores(bench, pixels, expected):
+    torch.manual_seed(0)
+    heads = {"box": nn.Linear(32, 4), "score": nn.Linear(32, 3)}
+    model = Net(
+        lambda m, x: torch.cat([m.box(x).sigmoid() * pixels, m.score(x).sigmoid()], -1), **heads
+    )
+    result = bench.check(model, bench.quantize(bench.export(model, signal()), signal()), signal())
+    assert [cause for _, cause, _ in faults(result)] == expected, result.text
+
+
+def test_an_output_of_another_rank_is_named(bench):
+    result = bench.check(Net(lambda _, x: x.exp()), Net(lambda _, x: x.exp()[None]), signal())
+    assert result.exit_code == 0
+    assert "has shape [1, 2, 19, 32], and the reference's has [2, 19, 32]" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "names", [["model_quantized"], ["net"], ["model_optimized", "model_optimized_quantized"]]
+)
+def test_an_exporters_folder_is_taken_by_its_content(bench, names):
+    folder = bench.folder / "export"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({}))
+    for name in names:
+        onnx.save(bench.export(mlp(), signal()), folder / f"{name}.onnx")
+    result = api.check(mlp(), folder, signal(), threads=1)
+    assert result.exit_code == 0, result.text
+    assert (f"checked {names[0]}.onnx, and not" in result.text) == (len(names) > 1)
