@@ -285,7 +285,7 @@ def test_an_export_can_stand_in_for_the_reference(bench, dynamo):
 
 def test_a_candidate_may_be_a_hub_id():
     reference, port = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-    result = api.check(reference, f"{port}:onnx/model_quantized.onnx", threads=1)
+    result = package.check(reference, f"{port}:onnx/model_quantized.onnx", threads=1)
     assert result.exit_code == 0, result.text
-    with pytest.raises(api.Error, match=r"the repository has no onnx/other\.onnx"):
-        api.check(reference, f"{port}:onnx/other.onnx")
+    with pytest.raises(package.Error, match=r"the repository has no onnx/other\.onnx"):
+        package.check(reference, f"{port}:onnx/other.onnx")

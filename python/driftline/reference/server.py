@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from driftline.errors import Error, require, summarize
-from driftline.reference import hub, providers
+from driftline.reference import fetching, providers
 
 Message = dict[str, Any]
 
@@ -88,7 +88,7 @@ def _demo(**request: Any) -> Message:
 _WITHOUT_MODEL: dict[str, Any] = {
     "locate": _locate,
     "search_path": lambda: {"folders": [os.path.abspath(folder) for folder in sys.path]},
-    "fetch": hub.fetch,
+    "fetch": fetching.fetch,
     "plugin": providers.plugin,
     "specification": _specification,
     "demo": _demo,
