@@ -1,11 +1,12 @@
 """Creates the virtual environment that the Makefile works in. Needs only the standard library.
 
 python3 scripts/make_env.py create VENV BINARY    # with a `driftline` command for this checkout
-python3 scripts/make_env.py torch VENV            # adds PyTorch unless it can be imported
+python3 scripts/make_env.py torch VENV            # adds PyTorch unless it can be imported, and timm
 """
 
 import importlib.util
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -59,10 +60,30 @@ def add_torch(venv: Path) -> None:
     sys.exit("error: cannot install PyTorch; install it yourself, then `make clean` and try again")
 
 
+def add_timm(venv: Path) -> None:
+    """Into VENV/timm, for its tests alone: transformers acts otherwise once it sees torchvision."""
+    python, folder = venv / "bin/python", venv / "timm"
+    ask = [python, "-c", "import torch; print(torch.__version__.split('.')[1])"]
+    minor = int(subprocess.run(ask, capture_output=True, check=True).stdout)
+    shutil.rmtree(folder, ignore_errors=True)
+    install = ("-m", "pip", "install", "--quiet", "--no-deps", "--target", folder)
+    if not succeeds(python, *install, "timm", f"torchvision==0.{minor + 15}.*"):
+        print("warning: cannot install timm, so its tests will not run", file=sys.stderr)
+        return
+    # PyPI's torchvision has its operators built for CUDA. Beside a CPU build of PyTorch they do not
+    # load, and importing it fails where it describes them. timm uses none of them.
+    (folder / "torchvision/_meta_registrations.py").write_text("")
+
+
+def add_frameworks(venv: Path) -> None:
+    add_torch(venv)
+    add_timm(venv)
+
+
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("error: driftline needs Python 3.10 or newer; run make with PYTHON=another")
-    actions = {"create": create, "torch": add_torch}
+    actions = {"create": create, "torch": add_frameworks}
     actions[sys.argv[1]](*(Path(argument).absolute() for argument in sys.argv[2:]))
 
 

@@ -295,7 +295,7 @@ def _bind(
     """Pairs by name. Exporters often invent names, so the rest pair by kind and order."""
     bound = {slot.name: slot for slot in slots if slot.name in names or not names}
     usual = samples.usual_slots(model, names, optional=True) if model.config is not None else []
-    kinds = {slot.name: slot.dtype.is_floating_point for slot in usual}
+    kinds = {s.name: s.dtype.is_floating_point for s in usual if s.name != "timestep"}
     kinds |= {name: tensor.is_floating_point() for name, tensor in given.items()}
     order = [name for name in names if name in given]
     order += [slot.name for slot in usual] or names

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from driftline.errors import Error, require, summarize
-from driftline.reference import checkpoint, devices, few_layers
+from driftline.reference import checkpoint, devices, few_layers, libraries, sentences
 from driftline.reference.onnx_module import NOTE, OnnxModule
 
 _FORMS = "a reference is a Hugging Face id or folder, file.py:function, or an ONNX file"
@@ -34,6 +34,8 @@ class Model:
     stack: str = ""  # the list of layers that was cut short, if one was
     notes: list[str] = field(default_factory=list)
     origin: str = ""  # where a caller's module was loaded from; its weights may have changed since
+    usage: libraries.Usage = field(default_factory=libraries.Usage)
+    unloaded: sentences.Unloaded | None = None
 
     @property
     def config(self) -> Any:
@@ -41,7 +43,8 @@ class Model:
 
     def numbers(self) -> dict[str, float]:
         """The config's numeric values by dotted name, for tying a cause to a setting."""
-        return dict(_numbers(self.config.to_dict())) if hasattr(self.config, "to_dict") else {}
+        config = self.config.to_dict() if hasattr(self.config, "to_dict") else self.config
+        return dict(_numbers(config)) if isinstance(config, dict) else {}
 
     def is_causal(self) -> bool:
         """Whether it is a decoder alone, which generation pads on the left."""
@@ -177,22 +180,28 @@ def _from_hub(
 ) -> Model:
     if os.path.isfile(reference):
         raise Error("this file cannot be a reference", where=reference, help=_FORMS)
-    if os.path.isdir(reference):
-        if not os.path.isfile(os.path.join(reference, "config.json")):
-            raise Error("the folder has no config.json", where=reference, help=_FORMS)
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", reference):
+    local = os.path.isdir(reference)
+    if not local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", reference):
         raise Error("no such folder", where=reference, help=_FORMS)
+    options: dict[str, Any] = {"revision": revision or None, "trust_remote_code": trust_remote_code}
+    if found := libraries.load(reference, options["revision"]):
+        model = Model(found.module, reference, options, usage=found.usage)
+        return replace(model, untrained=found.untrained, unused=found.unused)
+    if local and not os.path.isfile(os.path.join(reference, "config.json")):
+        raise Error("the folder has no config.json", where=reference, help=_FORMS)
     transformers = require("transformers", "for a Hugging Face reference")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    options = {"revision": revision or None, "trust_remote_code": trust_remote_code}
     dtype = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
     try:
         config = transformers.AutoConfig.from_pretrained(reference, **options)
         if layers:
             few_layers.cut_config(config, layers)
         kind = _model_class(transformers, config, trust_remote_code)
+        pooling = sentences.listed(reference, options["revision"])
+        if pooling and kind.__name__.endswith(("ForMaskedLM", "ForPreTraining")):
+            kind = transformers.AutoModel  # the config still names a head that was dropped
         settings = {
             "attn_implementation": "eager",
             "output_loading_info": True,
@@ -211,7 +220,6 @@ def _from_hub(
                 where=reference,
                 help="read that code, then pass --trust-remote-code",
             ) from error
-        local = os.path.isdir(reference)
         # transformers says only that a file is not valid JSON; the parser said where and why.
         cause = error.__context__
         unparsed = isinstance(cause, json.JSONDecodeError | UnicodeDecodeError)
@@ -224,7 +232,10 @@ def _from_hub(
             else f"check the name and the connection; {_FORMS}",
         ) from error
     unused = [] if layers else sorted(report["unexpected_keys"])
-    return Model(module, reference, options, None, sorted(report["missing_keys"]), unused)
+    model = Model(module, reference, options, None, sorted(report["missing_keys"]), unused)
+    if pooling:
+        model.unloaded = sentences.attach(module, pooling, reference, options)
+    return model
 
 
 def _model_class(transformers: Any, config: Any, trust_remote_code: bool) -> Any:

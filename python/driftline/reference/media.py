@@ -63,6 +63,8 @@ def processor(model: Model) -> Any:
 
 
 def tokenizer(model: Model, needed: bool) -> Any:
+    if model.usage.required and not needed:
+        return None
     if model.tokenizer is None:
         model.tokenizer = _preprocessor(model, "AutoTokenizer", "--prompt", needed)
     found = model.tokenizer
@@ -79,10 +81,21 @@ def pixels(
     if not paths:
         return _detail(rows, shape, generator)
     pictures = [read_picture(path) for path in paths]
+    if model.usage.transform is not None:
+        return _stacked([model.usage.transform(picture) for picture in pictures])
     found = processor(model) or _preprocessor(model, "AutoProcessor", "--image", needed=True)
     found = getattr(found, "image_processor", found)
     result: torch.Tensor = found(images=pictures, return_tensors="pt")["pixel_values"]
     return result
+
+
+def _stacked(rows: list[torch.Tensor]) -> torch.Tensor:
+    if any(row.shape != rows[0].shape for row in rows):
+        raise Error(
+            "the pictures differ in size, and the reference does not resize them",
+            help="give pictures of one size, or check one at a time",
+        )
+    return torch.stack(rows)
 
 
 def _detail(rows: int, shape: list[int], generator: torch.Generator) -> torch.Tensor:

@@ -14,6 +14,7 @@ from driftline.reference.loading import Model
 _TOKENS = 37
 _DECODER_TOKENS = 11
 _ROWS = 2
+_TIMESTEPS = 1000
 _DERIVED = ("attention_mask", "token_type_ids", "position_ids", "pixel_mask", "cache_position")
 
 
@@ -49,6 +50,9 @@ class Media:
 
 def usual_slots(model: Model, names: list[str], optional: bool = False) -> list[Slot]:
     """The inputs that an export of this model usually has, in their usual order."""
+    if model.usage.required:
+        kinds = {"class_labels": torch.long}
+        return [Slot(name, kinds.get(name, torch.float32), None) for name in model.usage.required]
     if model.config is None:
         raise Error(
             "cannot tell what inputs the reference takes",
@@ -104,13 +108,13 @@ def complete(
             if "attention_mask" in missing:
                 made["attention_mask"] = mask
         elif flag == "--image":
-            made[name] = media.pixels(model, own, rows, _image_shape(model, slot), generator)
+            made[name] = media.pixels(model, own, rows, _image_shape(model, name, slot), generator)
         elif flag == "--audio":
             made[name] = media.sound(
                 model, name, own, rows, _sound_shape(model, name, slot), generator
             )
         else:
-            made[name] = _noise(model, slot, rows, generator)
+            made[name] = _noise(model, name, slot, rows, generator)
     for flag in (flag for flag, items in unused.items() if items):
         raise Error(
             f"the model has no input for {flag}",
@@ -126,6 +130,10 @@ def _flag_for(name: str, slot: Slot, model: Model) -> str:
         return "--prompt"
     if name in ("input_features", "input_values"):
         return "--audio"
+    if name == model.usage.picture:
+        shape = model.usage.shapes[name]
+        same = slot.shape is None or (len(slot.shape) == 4 and slot.size(1) in (None, shape[0]))
+        return "--image" if same else ""
     picture = len(slot.shape or []) == 4 and slot.size(1) == 3 and slot.dtype.is_floating_point
     return "--image" if name == "pixel_values" or (picture and model.config is None) else ""
 
@@ -203,9 +211,9 @@ def tokenize(model: Model, prompt: str) -> torch.Tensor:
     return torch.tensor([media.tokenizer(model, needed=True)(prompt)["input_ids"]])
 
 
-def _image_shape(model: Model, slot: Slot) -> list[int]:
+def _image_shape(model: Model, name: str, slot: Slot) -> list[int]:
     size: Any = model.setting("image_size", 224)
-    usual = [
+    usual = model.usage.shapes.get(name) or [
         model.setting("num_channels", 3),
         *(size if isinstance(size, list | tuple) else [size] * 2),
     ]
@@ -221,11 +229,18 @@ def _sound_shape(model: Model, name: str, slot: Slot) -> list[int]:
     return [slot.size(axis + 1) or default for axis, default in enumerate(usual)]
 
 
-def _noise(model: Model, slot: Slot, rows: int, generator: torch.Generator) -> torch.Tensor:
-    if slot.shape is None:
+def _noise(
+    model: Model, name: str, slot: Slot, rows: int, generator: torch.Generator
+) -> torch.Tensor:
+    usual = model.usage.shapes.get(name)
+    if slot.shape is not None and (usual is None or len(usual) + 1 != len(slot.shape)):
+        usual = [64 if len(slot.shape) >= 4 else _TOKENS] * (len(slot.shape) - 1)
+    if usual is None:
         raise Error(f"cannot tell the shape of input `{slot.name}`", help="pass --inputs FILE")
-    free = 64 if len(slot.shape) >= 4 else _TOKENS
-    shape = tuple(slot.size(axis) or (free if axis else rows) for axis in range(len(slot.shape)))
+    sizes = [] if slot.shape == [] else [rows, *usual]
+    shape = tuple(slot.size(axis) or size for axis, size in enumerate(sizes))
+    if name == "timestep" and model.usage.timesteps:
+        return torch.randint(1, _TIMESTEPS, shape, generator=generator).to(slot.dtype)
     if slot.dtype == torch.bool or "mask" in slot.name:
         return torch.ones(shape, dtype=slot.dtype)
     if slot.dtype.is_floating_point:

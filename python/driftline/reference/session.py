@@ -28,6 +28,7 @@ class Session:
             raise
         self._graph = Graph(self._model.module)
         self._generation = Generation(self._model, binding.Inputs())
+        self._declared = False  # whether there is a candidate that says what it takes
         self._rounded: dict[str, torch.Tensor] = {}
         self._keep = checkpoint.Spill().keep if source["lazy"] else torch.clone
 
@@ -66,6 +67,7 @@ class Session:
     ) -> Message:
         """Makes the reference's arguments, and offers the candidate's feeds and padding masks."""
         tensors = {name: tensor.clone() for name, tensor in self._views(given).items()}
+        self._declared = signature is not None
         inputs = binding.prepare(
             self._model, tensors, signature, binding.Convention(**convention), Media(**sources)
         )
@@ -100,6 +102,9 @@ class Session:
         first = self._generation.part is None
         recording = self._generation.record(cache)
         self._graph = recording.graph
+        if self._declared and self._model.unloaded is not None:
+            rows = len(next(iter(self._generation.inputs.arguments.values())))
+            recording.outputs.append(self._model.unloaded.declare(self._graph, rows))
         return {
             "values": self._graph.values,
             "operations": [operation.describe() for operation in self._graph.operations],
