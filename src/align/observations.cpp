@@ -4,8 +4,8 @@
 #include <numeric>
 #include <utility>
 
-#include "compare/pairing.h"
 #include "graph/read.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "compare/pairing.h"
 #include "support/lists.h"
 #include "support/progress.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "compare/order.h"
 #include "judge/margins.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {

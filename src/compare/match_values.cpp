@@ -15,6 +15,7 @@
 
 #include "compare/fingerprint.h"
 #include "judge/margins.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "compare/match_values.h"
 #include "compare/order.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {
@@ -110,11 +111,6 @@ Pairing pair_records(const Trace& reference, const Trace& candidate) {
   pairing.pairs.reserve(placed.size());
   for (const PlacedPair& entry : placed) pairing.pairs.push_back(entry.pair);
   return pairing;
-}
-
-bool is_within(std::string_view inner, std::string_view outer) {
-  return !outer.empty() && inner.starts_with(outer) &&
-         (inner.size() == outer.size() || inner[outer.size()] == '.');
 }
 
 std::string label_of(const Record& record) {

@@ -36,9 +36,6 @@ struct Pairing {
 // Pairs by name, then by module, then by size and value. Two lone tensors are always a pair.
 Pairing pair_records(const Trace& reference, const Trace& candidate);
 
-// Whether `inner` is the module `outer` or one inside it. False if `outer` is empty.
-bool is_within(std::string_view inner, std::string_view outer);
-
 // The name, with the stream, step and rank where those are not the default.
 std::string label_of(const Record& record);
 

@@ -309,6 +309,12 @@ PassResult gather(const GraphPass& pass, const WeightMap& weights, const GraphWa
   for (const Diagnosis& found : findings) blamed.push_back(found.fault);
   evidence.blamed += std::ssize(findings);
   evidence.faults = group_findings(findings, graph);
+  // A fused kernel may round where the graph shows no rounding, as of a matmul's activations.
+  for (const OutputError& output : pass.outputs.errors) {
+    if (pass.rounds && evidence.costs.empty() && blamed.empty() && pass.memory.allowed.empty() &&
+        output.error() > kRoundingEffect)
+      evidence.costs.push_back({"", "the engine's own kernels", output.error()});
+  }
   warn_of_precision(weights, walk, audit, locator, evidence);
   if (!evidence.faults.empty()) pass.observed.reproduce(walk.reproduction, evidence);
   evidence.add(std::move(audit.rest));

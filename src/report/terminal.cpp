@@ -106,7 +106,8 @@ void add_outputs(Screen& page, std::vector<OutputAgreement> shown) {
 void add_costs(Screen& page, const std::vector<PrecisionCost>& costs) {
   for (const PrecisionCost& cost : first_of(costs, kCostsShown)) {
     page.line("costliest: ",
-              fmt::format("{} in {} ({})", scientific(cost.error), cost.module, cost.source));
+              fmt::format("{} in {} ({})", scientific(cost.error),
+                          cost.module.empty() ? "the model" : cost.module, cost.source));
   }
 }
 

@@ -108,6 +108,11 @@ std::string lower_case(std::string_view text) {
   return result;
 }
 
+bool is_within(std::string_view inner, std::string_view outer) {
+  return !outer.empty() && inner.starts_with(outer) &&
+         (inner.size() == outer.size() || inner[outer.size()] == '.');
+}
+
 bool pattern_matches(const std::string& pattern, const std::string& name) {
   if (name.empty() || pattern.empty()) return false;
   if (pattern == name) return true;

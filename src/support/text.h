@@ -33,6 +33,9 @@ std::string without_digits(std::string text);
 
 std::string lower_case(std::string_view text);
 
+// Whether `inner` is the module `outer` or one inside it. False if `outer` is empty.
+bool is_within(std::string_view inner, std::string_view outer);
+
 // Whether the pattern names that module or one around it, that node or weight, or (as digits
 // alone) the number of its layer. `*`, `?` and `[...]` work as in file names.
 bool pattern_matches(const std::string& pattern, const std::string& name);

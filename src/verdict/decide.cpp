@@ -79,8 +79,9 @@ std::string failing_headline(const Evidence& evidence) {
 }
 
 std::string passing_headline(const Evidence& evidence) {
-  std::string text =
-      (evidence.allowed.empty() ? "no fault; all " : "no fault; the other ") + are_sound(evidence);
+  std::string text = evidence.coverage.compared == 1 ? "no fault; its " : "no fault; all ";
+  if (!evidence.allowed.empty()) text = "no fault; the other ";
+  text += are_sound(evidence);
   if (evidence.tensors) {
     text = counted(*evidence.tensors, "tensor") + " within rounding, covering " +
            sound_operations(evidence);

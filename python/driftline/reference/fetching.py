@@ -20,7 +20,6 @@ _PLAIN = [
 def fetch(repository: str, path: str) -> dict[str, str]:
     """`path` is a file or folder in the repository, or empty. Files beside a graph come with it."""
     hub = require("huggingface_hub", "for a candidate that is a hub id")
-    hub.utils.disable_progress_bars()
     wanted = [glob.escape(path) + "*"] if path else _PLAIN
     try:
         root = Path(hub.snapshot_download(repository, allow_patterns=_SETTINGS + wanted))
