@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <numeric>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include <array>
 #include "reference/replay.h"
@@ -116,10 +118,62 @@ bool is_copy(const Tensor& expected, const onnx::StoredWeight& stored, const Lay
   return true;
 }
 
+// A fused mixture of experts alternates the rows of each expert's gate and up projections, where
+// the reference has one half after the other.
+std::vector<Layout> alternating_halves(const Shape& stored, const Shape& reference) {
+  if (stored.size() != 3 || stored[0] < 2 || stored[1] % 2 != 0) return {};
+  const std::int64_t half = stored[1] / 2;
+  const std::int64_t width = stored[2];
+  std::vector<Layout> layouts;
+  if (reference == stored)
+    layouts.push_back({{stored[0], 2, half, width}, {2 * half * width, width, 2 * width, 1}});
+  if (reference == Shape{stored[0], width, stored[1]})
+    layouts.push_back({{stored[0], width, 2, half}, {2 * half * width, 1, width, 2 * width}});
+  return layouts;
+}
+
+// Whether it is a recurrent layer's matrix that the candidate has with its gates in a wrong order.
+// That is the same checkpoint, and the replay finds the fault.
+bool has_gates_misplaced(Reference& reference, ValueId value,
+                         const std::vector<onnx::StoredWeight>& stored) {
+  const ReferenceGraph& graph = reference.graph();
+  const Value& weight = graph.values[value];
+  std::int64_t gates = 0;
+  for (const int index : weight.consumers) {
+    if (graph.operations[index].is({"lstm"})) gates = 4;
+    if (graph.operations[index].is({"gru"})) gates = 3;
+  }
+  if (gates == 0 || weight.shape.size() != 2) return false;
+  const Tensor expected = Replay(reference, {}).evaluate(value);
+  const std::int64_t size = expected.size() / gates;
+  const Lines lines{sample_positions(size, kLines * kLineLength)};
+  const auto sample = [&](const auto& source, std::int64_t gate) {
+    std::vector<float> found;
+    for (const std::int64_t position : lines[0])
+      found.push_back(static_cast<float>(source.at((gate * size) + position)));
+    return found;
+  };
+  return std::ranges::any_of(stored, [&](const onnx::StoredWeight& other) {
+    std::int64_t held = 0;
+    for (std::int64_t gate = 0; other.shape == weight.shape && gate < gates; ++gate) {
+      bool alike = false;
+      for (std::int64_t place = 0; place < gates; ++place)
+        alike |= 1 - likeness(lines, 1, sample(expected, gate), sample(other, place)).error >
+                 kAlikeWeights;
+      held += alike ? 1 : 0;
+    }
+    return held == gates;
+  });
+}
+
 }  // namespace
 
 std::vector<Layout> weight_layouts(const Shape& stored, const Shape& reference, bool parts) {
-  if (!parts) return rearrangements(stored, reference);
+  if (!parts) {
+    std::vector<Layout> layouts = rearrangements(stored, reference);
+    append(layouts, alternating_halves(stored, reference));
+    return layouts;
+  }
   if (stored.size() != reference.size() || stored.size() > 2) return {};
   if (stored.size() < 2) return slices(stored, reference);
   std::vector<Layout> layouts;
@@ -175,7 +229,7 @@ void WeightMap::add(ValueId value, const Found& found) {
   const Value& described = reference_.graph().values[value];
   if (as_matrix(described.shape)[0] == 1 || described.kind != Value::Kind::weight) return;
   ++matrix_count_;
-  if (!explained) unexplained_.push_back(value);
+  if (!explained && !has_gates_misplaced(reference_, value, stored_)) unexplained_.push_back(value);
 }
 
 WeightMap::Found WeightMap::pair_up(ValueId value, Samples& samples) {

@@ -2,79 +2,20 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include "graph/experts.h"
 #include "graph/flow.h"
 #include "graph/lower.h"
 #include "graph/operators.h"
+#include "graph/rewriter.h"
 #include "support/lists.h"
 
 namespace driftline::onnx {
 namespace {
-
-// Appends the nodes that replace one node. They all keep its name in reports, through `origin`.
-class Rewriter {
- public:
-  Rewriter(Graph& graph, const Node& replaced) : graph_(graph), replaced_(replaced) {}
-
-  std::string add(const std::string& op, std::vector<std::string> inputs,
-                  std::vector<Attribute> attributes = {}) {
-    graph_.nodes.push_back({.op = op,
-                            .inputs = std::move(inputs),
-                            .outputs = {fresh_name()},
-                            .attributes = std::move(attributes),
-                            .origin = replaced_.label(),
-                            .scope = replaced_.scope});
-    return graph_.nodes.back().outputs[0];
-  }
-
-  std::string constant(DType dtype, Shape shape, const std::vector<double>& values) {
-    std::string name = fresh_name();
-    graph_.constants[name] = Constant::from(make_tensor(dtype, std::move(shape), values));
-    return name;
-  }
-
-  std::string as_float(const std::string& name) {
-    return add("Cast", {name}, {integer("to", element::kFloat)});
-  }
-
-  // Inputs `first` to `first + 2` are codes, scale and zero point.
-  std::string dequantized(std::size_t first, std::int64_t axis = 1) {
-    return dequantized(replaced_.input(first), replaced_.input(first + 1),
-                       replaced_.input(first + 2), axis);
-  }
-
-  std::string dequantized(const std::string& codes, const std::string& scale,
-                          const std::string& zero, std::int64_t axis) {
-    const std::string result =
-        add("DequantizeLinear", {codes, scale, zero}, {integer("axis", axis)});
-    graph_.nodes.back().domain = "com.microsoft";  // has the axis at any opset
-    return result;
-  }
-
-  // The last node added takes over the replaced node's output.
-  void finish() { graph_.nodes.back().outputs[0] = replaced_.outputs[0]; }
-
-  static Attribute integer(const std::string& name, std::int64_t value) {
-    return {.name = name, .kind = Attribute::kInt, .integer = value};
-  }
-
- private:
-  std::string fresh_name() {
-    return replaced_.outputs[0] + " (" + replaced_.op + " " + std::to_string(++count_) + ")";
-  }
-
-  Graph& graph_;
-  const Node& replaced_;
-  int count_ = 0;
-};
-
-std::vector<Attribute> attributes_without(const Node& node,
-                                          std::initializer_list<std::string_view> names) {
-  std::vector<Attribute> kept = node.attributes;
-  std::erase_if(kept, [&](const Attribute& held) { return contains(names, held.name); });
-  return kept;
-}
 
 // Returns the position of the output's scale, 0 if the output is float, or -1 for another operator.
 int expand(const Node& node, Rewriter& out) {
@@ -113,6 +54,59 @@ int expand(const Node& node, Rewriter& out) {
     return 0;
   }
   return -1;
+}
+
+// DynamicQuantizeLSTM has its matrices transposed, with a scale for each direction or each row.
+bool expand_lstm(const Node& node, const Graph& graph, Rewriter& out) {
+  const auto stored = [&](std::size_t position) {
+    const Constant* constant = graph.constant(node.input(position));
+    return constant != nullptr ? constant->tensor() : std::nullopt;
+  };
+  std::vector<std::array<Tensor, 3>> matrices;
+  for (std::size_t i = 0; i < 2; ++i) {
+    const auto codes = stored(1 + i);
+    const auto scales = stored(8 + (2 * i));
+    const auto zeros = stored(9 + (2 * i));
+    if (!codes || !scales || !zeros || codes->shape.size() != 3) return false;
+    matrices.push_back({*codes, *scales, *zeros});
+  }
+  std::vector<std::string> inputs(node.inputs.begin(), node.inputs.begin() + 8);
+  for (std::size_t i = 0; i < 2; ++i) {
+    const auto& [codes, scales, zeros] = matrices[i];
+    const Tensor plain = contiguous(permuted(codes, std::vector{0, 2, 1}));
+    const Shape rows{plain.shape[0] * plain.shape[1], plain.shape[2]};
+    const std::string matrix =
+        out.dequantized(out.constant(scales.shape.size() == 2 ? reshaped(plain, rows) : plain),
+                        out.constant(reshaped(scales, {scales.size()})),
+                        out.constant(reshaped(zeros, {zeros.size()})), 0);
+    inputs[1 + i] = out.add("Reshape", {matrix, out.integers(plain.shape)});
+  }
+  out.add("LSTM", inputs, node.attributes);
+  return true;
+}
+
+// Expands an operator that has a float twin with the same outputs. False for any other.
+bool expand_to_twin(const Node& node, const Model& model, Rewriter& out) {
+  const auto floats = [&](std::size_t codes, std::size_t scale, std::size_t zero) {
+    return node.input(codes).empty()
+               ? ""
+               : out.dequantized(node.input(codes), node.input(scale), node.input(zero), -1);
+  };
+  if (node.op == "QAttention") {
+    out.add_contrib("Attention",
+                    {floats(0, 3, 6), floats(1, 4, 7), node.input(2), node.input(5), node.input(8)},
+                    node.attributes);
+    return true;
+  }
+  if (node.op == "QEmbedLayerNormalization") {
+    std::vector<std::string> inputs{node.input(0), node.input(1)};
+    for (std::size_t i = 2; i < 7; ++i) inputs.push_back(floats(i, i + 6, i + 11));
+    inputs.push_back(node.input(7));
+    out.add_contrib("EmbedLayerNormalization", inputs, node.attributes);
+    return true;
+  }
+  if (node.op == "QMoE") return expand_experts(node, model, out);
+  return node.op == "DynamicQuantizeLSTM" && expand_lstm(node, model.graph, out);
 }
 
 // Follows the integers that a quantizer makes through the nodes that only move them. False if they
@@ -191,6 +185,10 @@ std::optional<QuantizerRange> quantizer_range(const Flow& flow, const Node& quan
 void expand_integer_operators(Model& model) {
   for (const Node& node : std::exchange(model.graph.nodes, {})) {
     Rewriter out(model.graph, node);
+    if (expand_to_twin(node, model, out)) {
+      out.finish_all();
+      continue;
+    }
     const int scale = expand(node, out);
     if (scale < 0) {
       model.graph.nodes.push_back(node);

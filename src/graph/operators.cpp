@@ -44,7 +44,8 @@ bool is_data_movement(const Node& node) {
 bool reads_only_shape(const Node& node) { return is_one_of(node, {"Shape", "Size"}); }
 
 bool is_lookup(const Node& node) {
-  return is_one_of(node, {"Gather", "GatherND", "GatherBlockQuantized", "EmbedLayerNormalization"});
+  return is_one_of(node, {"Gather", "GatherND", "GatherBlockQuantized", "EmbedLayerNormalization",
+                          "QEmbedLayerNormalization"});
 }
 
 bool is_random(const Node& node) {
@@ -58,11 +59,16 @@ int matmul_count(const Node& node) {
   if (node.op.ends_with("Attention") || node.op.ends_with("MoE")) return 2;
   const auto has = [&](std::string_view part) { return node.op.find(part) != std::string::npos; };
   const bool is_matmul = has("MatMul") || has("Gemm") || has("Conv");
-  return is_matmul || is_one_of(node, {"Einsum", "LSTM", "GRU", "RNN"}) ? 1 : 0;
+  return is_matmul || is_one_of(node, {"Einsum", "LSTM", "DynamicQuantizeLSTM", "GRU", "RNN"}) ? 1
+                                                                                               : 0;
 }
 
 bool quantizes_activations(const Node& node) {
   if (node.op == "MatMulNBits") return node.integer("accuracy_level", 0) > 1;
+  // The CPU has no fp32 kernel for 8-bit experts in blocks.
+  if (node.op == "QMoE")
+    return node.integer("accuracy_level", 0) == 4 ||
+           (node.integer("expert_weight_bits", 4) == 8 && node.integer("block_size", 0) > 0);
   return node.op.starts_with("QLinear") || node.op.starts_with("DynamicQuantize") ||
          node.op.find("Integer") != std::string::npos ||
          is_one_of(node, {"QuantizeLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"});

@@ -86,8 +86,8 @@ void widen_graph(Graph& graph, bool round_outputs, NarrowTypes& narrow) {
 bool is_quantized(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) {
     return quantizes_activations(node) ||
-           is_one_of(node,
-                     {"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}) ||
+           is_one_of(node, {"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized",
+                            "QMoE"}) ||
            std::ranges::any_of(node.attributes, [](const Attribute& attribute) {
              return attribute.graph && is_quantized(*attribute.graph);
            });

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 
-def build(model: Any, tokenizer: Any, port: Path, precision: str, *options: str) -> None:
+def build(
+    model: Any, tokenizer: Any, port: Path, precision: str, *options: str, provider: str = "cpu"
+) -> None:
     """`options` are the builder's `--extra_options`, each as KEY=VALUE."""
     from onnxruntime_genai.models import builder
 
@@ -15,6 +17,6 @@ def build(model: Any, tokenizer: Any, port: Path, precision: str, *options: str)
         source = Path(scratch, "source")
         model.save_pretrained(source)
         tokenizer.save_pretrained(source)
-        arguments = None, str(source), str(port), precision, "cpu", str(Path(scratch, "cache"))
+        arguments = None, str(source), str(port), precision, provider, str(Path(scratch, "cache"))
         parsed = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
         builder.create_model(*arguments, **parsed)

@@ -10,6 +10,7 @@
 #include "backends/onnxruntime/piecewise.h"
 #include "backends/openers.h"
 #include "check/check.h"
+#include "graph/device_forms.h"
 #include "graph/read.h"
 #include "pipeline/audit.h"
 #include "reference/inputs.h"
@@ -86,6 +87,9 @@ class PipelineCheck {
       for (const FolderGraph& graph : part.graphs) {
         if (request_.memory > 0 && Piecewise::is_needed(onnx::read_model(graph.file)))
           return "it loads each graph whole, and --memory has no room for that";
+        if (provider_key(request_.engine.provider) == "cpu" &&
+            onnx::has_device_forms(onnx::read_model(graph.file)))
+          return "only a GPU has kernels for this build";
       }
     }
     if (reference_.locate("onnxruntime_genai").empty()) return "it is not installed";

@@ -1,7 +1,14 @@
 #include "backends/onnxruntime/engine.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "align/weights.h"
 #include "backends/onnxruntime/crash.h"
@@ -14,10 +21,12 @@
 #include "backends/onnxruntime/reproducer.h"
 #include "diagnose/diagnose.h"
 #include "graph/cache_ports.h"
+#include "graph/device_forms.h"
 #include "graph/inline.h"
 #include "graph/lower.h"
 #include "graph/operators.h"
 #include "graph/read.h"
+#include "graph/recurrent.h"
 #include "graph/write.h"
 #include "pipeline/tokenizer.h"
 #include "support/cleanup.h"
@@ -81,6 +90,13 @@ class OnnxEngine final : public Engine {
     if (!tools_.reproducer.empty()) require_reproducer_folder(tools_.reproducer);
     if (!settings_.provider.is_cpu()) tools_.device = &device_;
     if (!part_.step_file.empty()) graphs_.push_back(read_graph(part_.step_file));
+    for (OnnxRun& graph : graphs_) {
+      append(given_files_, graph.source.files);
+      whole_caches_ |= onnx::keep_whole_caches(graph.source);
+      lower(graph);
+      if (whole_caches_ && !needs_device(graph))
+        graph = rewritten(graph.source, "whole-" + graph.file.filename().string());
+    }
     traits_ = onnx_traits(graphs_[0].source, graphs_.back().source);
     if (part_.shares_buffers && traits_.convention.compacts)
       traits_.convention.room = launch.steps + 1;
@@ -100,10 +116,9 @@ class OnnxEngine final : public Engine {
       };
       if (merged_) onnx::inline_control_flow(model, branch, kBranchInput);
       const onnx::Model cut = onnx::first_layers(model, measure_layers(graph, stack, i > 0));
-      const std::filesystem::path file = scratch_.path() / ("layers" + std::to_string(i) + ".onnx");
-      onnx::write_model(cut, file);
-      graphs_[i] = read_graph(file);
+      graphs_[i] = rewritten(cut, "layers" + std::to_string(i) + ".onnx");
     }
+    given_files_.clear();
     read_signatures();
   }
 
@@ -142,7 +157,10 @@ class OnnxEngine final : public Engine {
     if (!graph.real.emulated) graph.real.outputs = run_untouched(more);
 
     if (graph.real.emulated || !graph.observed) open_graph();
-    if (graph.real.emulated) graph.real.outputs = emulate(graph.opened.model, prober_, graph.feeds);
+    if (graph.real.emulated) {
+      graph.real.outputs = emulate(graph.opened.model, prober_, graph.feeds);
+      traits_.name = "ONNX Runtime " + prober_.version();
+    }
     if (tools_.device != nullptr && placed_.insert(decoding).second) observe_placement();
     added_ = inputs.added;
     publish_results();
@@ -198,12 +216,14 @@ class OnnxEngine final : public Engine {
 
   // The weights inside branches are not known before those have been opened.
   std::optional<Finding> explain_misfit() override {
-    const onnx::Model& model = graphs_[0].source;
+    if (refused_) return std::nullopt;  // the engine's own message says more
+    onnx::Model model = graphs_[0].for_cpu();
     const auto branches = [](const onnx::Node& node) {
       return node.op == "If" || node.op == "Loop";
     };
     if (std::ranges::any_of(model.graph.nodes, branches)) return std::nullopt;
-    return doubt_any_weight(reference_, model, onnx::stored_weights(onnx::Flow(model)));
+    onnx::expand_integer_operators(model);
+    return doubt_any_weight(reference_, model, onnx::weights_as_parameters(onnx::Flow(model)));
   }
 
   Finding explain_crash(const WorkerLost& lost) override {
@@ -232,7 +252,17 @@ class OnnxEngine final : public Engine {
                                   [](const Finding& fault) { return fault.site.node; }))
       evidence.faults.push_back(*second_call_);
     evidence.rounds |= tools_.arithmetic.is_coarse();
-    if (graphs_[0].real.emulated) {
+    if (whole_caches_) {
+      evidence.coverage.unexercised.emplace_back(
+          "dropping old rows from a window-sized cache (sliding_window_cache): attention kept to "
+          "its window, over a cache that held every row");
+    }
+    if (std::ranges::any_of(graphs_, [&](const OnnxRun& graph) { return needs_device(graph); })) {
+      evidence.notes.push_back(
+          fmt::format("emulated: the CPU has no kernel for {}, so the graph ran as plainer "
+                      "operators in fp32, rounded after each node",
+                      fmt::join(device_forms_, " or ")));
+    } else if (graphs_[0].real.emulated) {
       evidence.notes.emplace_back(
           "emulated: this ONNX Runtime has no kernels for the graph's narrow floats, so it ran in "
           "fp32, rounded after each node");
@@ -255,11 +285,7 @@ class OnnxEngine final : public Engine {
       judge_placement(placement, no_fallback_, module, evidence);
     }
     if (!evidence.preflight) return;
-    for (const OnnxRun& graph : graphs_) {
-      if (graph.file.parent_path() == scratch_.path()) continue;
-      for (const auto& file : graph.source.files)
-        evidence.preflight->candidate.push_back(digest(*file));
-    }
+    for (const auto& file : given_files_) evidence.preflight->candidate.push_back(digest(*file));
     const onnx::Flow flow(graphs_[0].source);
     for (const auto& [name, constant] : graphs_[0].source.graph.constants) {
       if (flow.value(name).consumers.empty() && constant.shape.size() > 1)
@@ -273,6 +299,25 @@ class OnnxEngine final : public Engine {
     return decoding ? graphs_.size() - 1 : 0;
   }
   OnnxRun& current() { return graphs_[index_of(decoding_)]; }
+
+  [[nodiscard]] bool needs_device(const OnnxRun& graph) const {
+    return graph.lowered && tools_.device == nullptr;
+  }
+
+  void lower(OnnxRun& graph) {
+    onnx::Model lowered = graph.source;
+    const std::vector<std::string> forms = onnx::lower_device_forms(lowered);
+    if (!forms.empty()) graph.lowered = std::move(lowered);
+    add_new(device_forms_, forms);
+  }
+
+  // The engine is given files, so a changed graph becomes one.
+  OnnxRun rewritten(const onnx::Model& model, const std::string& name) {
+    onnx::write_model(model, scratch_.path() / name);
+    OnnxRun graph = read_graph(scratch_.path() / name);
+    lower(graph);
+    return graph;
+  }
 
   void read_signatures() {
     const onnx::Graph& prefill = graphs_[0].source.graph;
@@ -300,7 +345,7 @@ class OnnxEngine final : public Engine {
 
   void open_graph() {
     if (!std::exchange(opened_, true))
-      current().opened = open_up(current().source, prober_, current().feeds);
+      current().opened = open_up(current().for_cpu(), prober_, current().feeds);
   }
 
   [[nodiscard]] std::string module_of(const onnx::Node& node) const {
@@ -318,6 +363,10 @@ class OnnxEngine final : public Engine {
   void open(std::size_t index) {
     OnnxRun& graph = graphs_[index];
     graph.calls.clear();
+    if (needs_device(graph)) {
+      open_[index] = graph.real.emulated = true;
+      return;
+    }
     loading_ = true;
     std::filesystem::path save_to;
     if (is_low_precision(graph.source) && graph.real.optimized.empty() &&
@@ -338,6 +387,7 @@ class OnnxEngine final : public Engine {
           no_kernel && uses_narrow_floats(graph.source) && tools_.device == nullptr;
       if (!graph.real.emulated) {
         blame_engine_if_valid(graph, error);
+        refused_ = true;
         throw std::move(error)
             .at(graph.file)
             .help("this is the engine's own message; a newer ONNX Runtime may load it");
@@ -486,6 +536,10 @@ class OnnxEngine final : public Engine {
   bool calls_twice_;
   bool merged_;  // one graph branches into the prefill and the step
   bool met_ = false;
+  bool refused_ = false;       // the engine would not load a graph
+  bool whole_caches_ = false;  // in place of window-sized ones
+  std::vector<std::string> device_forms_;
+  std::vector<std::shared_ptr<const MappedFile>> given_files_;  // none once layers are cut
   std::optional<Finding> second_call_;
   std::exception_ptr failed_load_;
   std::string engine_message_;

@@ -1,6 +1,8 @@
 #include "backends/onnxruntime/lowering.h"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "engine/stepper.h"
 #include "graph/inline.h"
@@ -70,8 +72,15 @@ void take_out_rounding(ObservedGraph& graph) {
 }
 
 TensorMap emulate(onnx::Model opened, Ort& engine, const TensorMap& feeds) {
+  const std::vector<onnx::Port> declared = opened.graph.outputs;
   onnx::widen_floats(opened, true);
-  return engine.run_once(std::move(opened), widen(feeds), Ort::Weights::fed);
+  TensorMap outputs = engine.run_once(std::move(opened), widen(feeds), Ort::Weights::fed);
+  // Only a node's first result has been rounded, and a cache must come back as it was given out.
+  for (const onnx::Port& port : declared) {
+    if (onnx::is_narrow_float(port.type))
+      outputs[port.name] = converted(outputs.at(port.name), onnx::dtype_of(port.type).value());
+  }
+  return outputs;
 }
 
 }  // namespace driftline

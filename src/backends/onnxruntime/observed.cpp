@@ -9,6 +9,7 @@
 #include "backends/onnxruntime/reproducer.h"
 #include "graph/lower.h"
 #include "graph/operators.h"
+#include "graph/recurrent.h"
 #include "support/background.h"
 #include "support/lists.h"
 #include "support/progress.h"
@@ -51,7 +52,7 @@ class OnnxGraph final : public ObservedGraph {
       return;
     }
     if (rounds_ && tools.device == nullptr) probing_.start([this] { probe_ = run_probe(); });
-    weights = onnx::stored_weights(onnx::Flow(run.opened.model));
+    weights = onnx::weights_as_parameters(onnx::Flow(run.opened.model));
     structure = wide_.model;
     narrow = wide_.narrow;
     narrow_step = wide_.step;

@@ -1,6 +1,8 @@
 // One pass of an ONNX graph, as the judge sees it. The real run is audited too: beside the replay
 // for a low-precision graph, and for fp32 only if its outputs differ from the structure's.
 #pragma once
+#include <optional>
+
 #include "backends/onnxruntime/arithmetic.h"
 #include "backends/onnxruntime/lowering.h"
 
@@ -10,6 +12,7 @@ namespace driftline {
 struct OnnxRun {
   std::filesystem::path file;
   onnx::Model source;
+  std::optional<onnx::Model> lowered;  // the source without what only a GPU runs, if it has any
   TensorMap feeds;
   RealRun real;
   OpenedGraph opened;
@@ -19,6 +22,8 @@ struct OnnxRun {
   bool observed = false;
   std::optional<onnx::Model> exact;  // its structure, if it rounds
   TensorMap exact_outputs;
+
+  [[nodiscard]] const onnx::Model& for_cpu() const { return lowered ? *lowered : source; }
 
   // Runs it on `feeds`, in the session that `engine` has open.
   [[nodiscard]] TensorMap run_in(Ort& engine) const;

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
 
 #include "backends/onnxruntime/piecewise.h"
 #include "driftline/program.h"
 #include "graph/cache_ports.h"
 #include "graph/inline.h"
 #include "graph/read.h"
+#include "graph/rewriter.h"
 #include "graph/write.h"
+#include "support/lists.h"
 #include "support/memory.h"
 
 namespace driftline {
@@ -36,6 +40,20 @@ Json open_message(const SessionRequest& request) {
           {"list_all_passes", request.list_all_passes},
           {"memory_patterns", request.memory_patterns},
           {"profile_to", request.profile_to}};
+}
+
+// A span's inputs have fixed shapes. ONNX Runtime 1.26 then works out a TopK's count that comes
+// from one of them, takes it for a scalar, and refuses the node. It cannot see through a Reshape.
+void hide_top_k_counts(onnx::Graph& graph) {
+  if (!contains(graph.nodes, "TopK", &onnx::Node::op)) return;
+  for (onnx::Node& node : std::exchange(graph.nodes, {})) {
+    if (node.op == "TopK" &&
+        contains(graph.nodes, std::vector{node.input(1)}, &onnx::Node::outputs)) {
+      onnx::Rewriter out(graph, node);
+      node.inputs[1] = out.add("Reshape", {node.input(1), out.integers({1})});
+    }
+    graph.nodes.push_back(std::move(node));
+  }
 }
 
 }  // namespace
@@ -213,6 +231,7 @@ TensorMap Ort::run_piece(onnx::Model model, const TensorMap& values, Weights wei
       return true;
     });
   }
+  hide_top_k_counts(model.graph);
   // OpenVINO loses an output that it folds to a constant, if its name has a slash.
   std::vector<std::string> outputs;
   std::map<std::string, std::string> renamed;

@@ -157,8 +157,9 @@ class Round {
       awaited_.erase(theirs[i]);
       const Tensor* tensor = real_->find(theirs[i]);
       if (tensor == nullptr) continue;
-      const bool integer_product =
-          tensor->dtype == DType::i32 && !flow_.producer(ours[i])->origin.empty();
+      const onnx::Node& maker = *flow_.producer(ours[i]);
+      const bool integer_product = tensor->dtype == DType::i32 && !maker.origin.empty() &&
+                                   onnx::is_one_of(maker, {"MatMul", "Conv"});
       values[ours[i]] = integer_product ? converted(*tensor, DType::f32) : *tensor;
     }
     release_real();
