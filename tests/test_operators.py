@@ -249,6 +249,6 @@ def test_quantized_experts(bench, precision, provider):
     reference, port = built(bench.folder, "lfm2_moe", precision, provider, **experts, **layers)
     healthy = driftline.check(str(reference), port, threads=1)
     assert healthy.exit_code == 0 and "matched none" not in str(healthy), healthy
-    set_attribute(port, "QMoE", 0, "activation_alpha", f=1.702)
+    set_attribute(port, "QMoE", 0, "activation_alpha", f=1.02)
     result = driftline.check(str(reference), port, threads=1)
-    assert modules(result) == [["model.layers.1.feed_forward.experts"]], result
+    assert modules(result) == [["model.layers.1.feed_forward"]], result

@@ -27,6 +27,25 @@ double step_for(double uncertainty) {
   return std::max(kFloatStep, uncertainty * kCoarseMargin / kFloatMargin);
 }
 
+// Noise that is applied large and scaled down would flip integers that rounding leaves alone, such
+// as a router's choices and counts, and one flip would set the floor. So they are held as they are.
+Change with_choices_held(Replay& replay, ValueId value, Change change) {
+  const ReferenceGraph& graph = replay.graph();
+  std::vector<ValueId> choices;
+  for (const int index : replay.span(value, change)) {
+    const Operation& operation = graph.operations[index];
+    const auto is_real = [&](ValueId input) { return is_float(graph.values[input].dtype); };
+    if (std::ranges::none_of(operation.inputs, is_real)) continue;
+    std::ranges::copy_if(operation.outputs, std::back_inserter(choices), [&](ValueId made) {
+      return graph.is_activation(made) && !is_float(graph.values[made].dtype);
+    });
+  }
+  if (choices.empty()) return change;
+  const std::vector<Tensor> made = replay.evaluate(choices, change);
+  for (std::size_t i = 0; i < choices.size(); ++i) change.values[choices[i]] = made[i];
+  return change;
+}
+
 Agreement judge_exactly(const Tensor& expected, const Tensor& candidate,
                         std::span<const std::uint8_t> padded) {
   const Drift drift = measure_drift(expected, reshaped(candidate, expected.shape));
@@ -100,8 +119,9 @@ Profile Judge::noise_floor(ValueId value, const Tensor& expected, const Change& 
     add_noise(graph, {noise, noise, gain * kFloatStep}, replayed);
   };
   try {
+    const Change held = gain > 1 ? with_choices_held(replay_, value, change) : change;
     return profile_error(expected,
-                         reshaped(replay_.disturbed(value, change, disturb, value), expected.shape),
+                         reshaped(replay_.disturbed(value, held, disturb, value), expected.shape),
                          ignored);
   } catch (const Error&) {
     return {.disagreeing = 1};  // the noise changed a shape that depends on the data
