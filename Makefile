@@ -17,8 +17,8 @@ CXX_FILES = $(shell find include src tests bench examples -name '*.cpp' -o -name
 
 WORKER := workers/llama_cpp.cpp
 
-.PHONY: build install example demo test browser lint format wheel bench corpus figures fuzz \
-  test-neon clean
+.PHONY: build install example demo test browser lint format wheel bench corpus survey figures \
+  fuzz test-neon clean
 .NOTPARALLEL:
 
 build: $(BUILD)/build.ninja
@@ -69,6 +69,26 @@ bench: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
 corpus: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP)
 	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus build build/corpus
 	$(CHECKOUT) $(VENV)/bin/python -m bench.corpus score build/corpus
+
+# It resumes. For a slice: `make survey SURVEY_ARGS='--size 5 --writer genai'`.
+survey: build $(VENV)/.run $(VENV)/.test $(LLAMA_CPP) \
+    $(addprefix build/survey/,samples timm diffusers optimum llama-cpp)
+	$(CHECKOUT) $(VENV)/bin/python -m bench.survey build/survey/run $(SURVEY_ARGS)
+
+# What only one of the survey's writers needs stays out of the environment.
+build/survey/%: requirements/survey-%.txt | $(VENV)/.created
+	rm -rf $@ $@.part
+	$(PIP) install --quiet --no-deps --target $@.part -r $<
+	mv $@.part $@
+
+# llama.cpp's converter is not packaged, but this source archive holds it. Nothing is compiled.
+build/survey/llama-cpp: requirements/survey-llama-cpp.txt | $(VENV)/.test
+	rm -rf $@ $@.part
+	$(PIP) download --quiet --no-deps --no-binary :all: --no-build-isolation --dest $@.part -r $<
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components=3 --wildcards \
+	  '*/vendor/llama.cpp/convert_hf_to_gguf.py' '*/vendor/llama.cpp/gguf-py'
+	rm $@.part/*.tar.gz
+	mv $@.part $@
 
 figures: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench
 	$(CHECKOUT) $(VENV)/bin/python -m bench.figures --driftline $(VENV)/bin/driftline
