@@ -107,11 +107,12 @@ def test_a_pytorch_port_has_effects_and_allowances(bench):
 
 
 def test_a_kernel_that_is_less_exact_is_a_cost(bench):
-    """The engine sums a long row in order, and PyTorch in a tree."""
-    model = Net(lambda m, x: m.norm(x), norm=nn.InstanceNorm1d(4)).eval()
-    inputs = {"x": signal(1, 4, 200_000)["x"] + 20}
-    result = bench.check(model, model, inputs)
+    """The engine's Fourier transform loses bits on a length that is no power of two."""
+    window = torch.hann_window(400)
+    model = Net(lambda _, x: torch.stft(x, 400, 160, window=window, return_complex=False))
+    result = bench.check(model, model, signal(1, 4000))
     assert result.exit_code == 0, result.text
+    assert [cost.source for cost in result.costs] == ["a less exact kernel"], result.text
 
 
 def test_an_unexplained_difference_that_moves_the_outputs_is_a_fault(bench):

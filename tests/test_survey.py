@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SLICE = [
     *("--writer", "transformers-torchscript", "--writer", "genai", "--split", "all"),
     *(f"--only=transformers-torchscript/{name}/*" for name in ("vaultgemma", "vitdet")),
-    "--only=genai/qwen3/fp32-cpu",
+    "--only=genai/qwen3_vl/fp32-cpu",
 ]
 
 

@@ -17,14 +17,13 @@ namespace {
 // The specification is written in NumPy, for clarity and not for speed.
 constexpr std::int64_t kMostElements = 4'000'000;
 
-// Too plain to get wrong unnoticed, and the usual place of a port's own faults.
+}  // namespace
+
 bool is_plain(const onnx::Node& node) {
   return onnx::is_data_movement(node) ||
          onnx::is_one_of(
              node, {"Add", "Sub", "Mul", "Div", "MatMul", "Relu", "Neg", "Shape", "Constant"});
 }
-
-}  // namespace
 
 void test_against_specification(Reference& python, const Reproduction& span, const Tensor& actual,
                                 const std::string& engine, Finding& fault) {

@@ -7,6 +7,10 @@
 
 namespace driftline {
 
+// Too plain for a kernel to get wrong or to approximate, and the usual place of a port's own
+// faults.
+bool is_plain(const onnx::Node& node);
+
 // Runs a failing subgraph by the `onnx` package's reference implementation. If that gives the
 // PyTorch reference's result, the graph is right, and `fault` becomes the engine's. It takes two
 // against one, since that implementation has bugs too. Does nothing where it cannot run.

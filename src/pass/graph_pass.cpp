@@ -249,7 +249,8 @@ bool was_allowed(const PassMemory& memory, const Finding& fault) {
 }
 
 // Gives each finding its effect, and takes out those that are allowed or only a cost.
-void weigh(const GraphPass& pass, std::vector<Diagnosis>& findings, PassResult& result) {
+void weigh(const GraphPass& pass, const GraphWalk& walk, std::vector<Diagnosis>& findings,
+           PassResult& result) {
   const ReferenceGraph& graph = pass.reference.graph();
   Evidence& evidence = result.evidence;
   std::vector<Diagnosis*> all;
@@ -267,7 +268,7 @@ void weigh(const GraphPass& pass, std::vector<Diagnosis>& findings, PassResult& 
     if (is_meant[i] || was_allowed(pass.memory, fault)) {
       meant.push_back(findings[i]);
       if (!has_same_fault(pass.memory.allowed, fault)) first_seen.push_back(findings[i]);
-    } else if (is_less_exact(fault)) {
+    } else if (is_less_exact(fault) && !walk.plain.contains(fault.site.node)) {
       evidence.costs.push_back(
           {fault.site.modules[0], "a less exact kernel", fault.error.value_or(0)});
       add_new(less_exact, {fault.site.operation});
@@ -302,7 +303,7 @@ PassResult gather(const GraphPass& pass, const WeightMap& weights, const GraphWa
   const bool known_in_outputs = std::ranges::any_of(
       findings, [&](const Diagnosis& found) { return is_known(found) && reaches_outputs(found); });
   const bool any_known = std::erase_if(findings, is_known) > 0;
-  weigh(pass, findings, result);
+  weigh(pass, walk, findings, result);
   result.only_in_cache = (any_known || !findings.empty()) && !known_in_outputs &&
                          walk.evidence.doubts.empty() &&
                          std::ranges::none_of(findings, reaches_outputs);

@@ -181,6 +181,9 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
       if (!is_allowed(pass.allow, fault) && std::ranges::all_of(result.findings, precedes))
         result.reproduction = cut;
     }
+    if (std::ranges::all_of(divergence.nodes,
+                            [&](int index) { return is_plain(flow.node(index)); }))
+      result.plain.insert(finding.fault.site.node);
     survey_fault(recorder.get(), divergence, finding.fault, judge);
     result.findings.push_back(std::move(finding));
   };

@@ -8,6 +8,7 @@ namespace driftline {
 
 struct GraphWalk {
   std::vector<Diagnosis> findings;
+  std::set<std::string> plain;  // the nodes of those whose span has only plain operators
   std::optional<Reproduction> reproduction;       // of the first finding
   Evidence evidence;                              // its doubts, coverage and charts
   TensorMap outputs;                              // of the structure

@@ -125,7 +125,8 @@ def prepare(
     for argument in bound.keys() & made.keys():
         _check_fit(argument, made[argument], bound[argument])
     inputs.prefix = "decoder_" if "decoder_input_ids" in bound else ""
-    counts = convention.counts and "position_ids" in names
+    counts = convention.counts or any(map(feeding.has_rotary_axes, derived))
+    counts &= "position_ids" in names
     unfed = _unfed(model, bound, derived, bool(encodes), counts)
     wanted = {argument: slot for argument, slot in (unfed | bound).items() if argument != encodes}
     if not media.lengths:  # generation pads on the left, where the graph allows it

@@ -33,9 +33,14 @@ def is_named_as_cache(slot: Slot) -> bool:
     return signal and _CACHE_NAME.search(slot.name) is not None
 
 
+def has_rotary_axes(slot: Slot) -> bool:
+    """Positions as [axes, rows, tokens]. Text has the same on each axis."""
+    return slot.name == "position_ids" and len(slot.shape or []) == 3 and slot.size(0) is not None
+
+
 def is_derived(slot: Slot, tokens: Slot | None) -> bool:
     """Whether the input describes the step in a form that the reference has no argument for."""
-    if slot.name == "use_cache_branch":
+    if slot.name == "use_cache_branch" or has_rotary_axes(slot):
         return True
     rank = len(slot.shape or [])
     if "mask" in slot.name and "encoder" not in slot.name:
@@ -51,6 +56,8 @@ def derive(slot: Slot, progress: Progress) -> torch.Tensor:
         return torch.full([1] * rank, progress.past > 0)
     if "mask" in name:
         return _mask(slot, progress)
+    if has_rotary_axes(slot):
+        return progress.positions().repeat(slot.size(0) or 1, 1, 1).to(slot.dtype)
     if "seqlens" in name:
         counts = progress.mask.sum(1) - 1
     elif "pos" in name and "start" not in name and rank == 1:

@@ -38,10 +38,15 @@ constexpr auto kSettings = std::to_array<Setting>({
 std::vector<WrongSetting> wrong_settings(const gguf::File& file,
                                          const std::map<std::string, double>& config, bool cut) {
   std::vector<WrongSetting> wrong;
+  const auto number = [&](std::string_view key) {
+    return file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), key));
+  };
+  const bool latent = number("attention.kv_lora_rank") != file.numbers.end();
   for (const Setting& setting : kSettings) {
-    const auto actual =
-        file.numbers.find(fmt::format("{}.{}", file.text("general.architecture"), setting.key));
+    const auto actual = number(setting.key);
     if (actual == file.numbers.end() || (cut && setting.key == "block_count")) continue;
+    // Latent attention runs as one shared head, whatever the config says.
+    if (latent && setting.key == "attention.head_count_kv" && actual->second == 1) continue;
     // A config may have a value for each kind of layer, or each tower.
     std::string text;
     bool agrees = false;

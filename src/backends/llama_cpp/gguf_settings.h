@@ -6,6 +6,7 @@
 
 #include "driftline/report.h"
 #include "graph/gguf.h"
+#include "verdict/evidence.h"
 
 namespace driftline {
 
