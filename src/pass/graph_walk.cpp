@@ -80,6 +80,18 @@ bool follows_blamed(const ReferenceGraph& graph, const Divergence& divergence,
          });
 }
 
+bool are_plain(const onnx::Flow& flow, const std::vector<int>& nodes) {
+  return std::ranges::all_of(nodes, [&](int index) { return is_plain(flow.node(index)); });
+}
+
+bool is_first_fault(const Diagnosis& finding, const std::vector<Diagnosis>& others,
+                    std::span<const std::string> allowances) {
+  return !is_allowed(allowances, finding.fault) &&
+         std::ranges::all_of(others, [&](const Diagnosis& other) {
+           return finding.operation < other.operation || is_allowed(allowances, other.fault);
+         });
+}
+
 void survey_fault(ChartRecorder* recorder, const Divergence& divergence, const Finding& fault,
                   const Judge& judge) {
   if (recorder == nullptr) return;
@@ -175,15 +187,9 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
       if (first || earlier->second == Cause::kernel)
         test_against_specification(reference, cut, *actual, pass.engine, fault);
       if (first) earlier->second = fault.cause;
-      const auto precedes = [&](const Diagnosis& other) {
-        return finding.operation < other.operation || is_allowed(pass.allow, other.fault);
-      };
-      if (!is_allowed(pass.allow, fault) && std::ranges::all_of(result.findings, precedes))
-        result.reproduction = cut;
+      if (is_first_fault(finding, result.findings, pass.allow)) result.reproduction = cut;
     }
-    if (std::ranges::all_of(divergence.nodes,
-                            [&](int index) { return is_plain(flow.node(index)); }))
-      result.plain.insert(finding.fault.site.node);
+    if (are_plain(flow, divergence.nodes)) result.plain.insert(finding.fault.site.node);
     survey_fault(recorder.get(), divergence, finding.fault, judge);
     result.findings.push_back(std::move(finding));
   };
