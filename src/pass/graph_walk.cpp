@@ -92,6 +92,18 @@ bool is_first_fault(const Diagnosis& finding, const std::vector<Diagnosis>& othe
          });
 }
 
+// Adds a doubt where alignment was lost. No floor is known across such a gap, so only a gross error
+// is surely a fault too; returns whether it is.
+bool doubt_gap(const Divergence& divergence, const Site& site, const Window& window,
+               Evidence& evidence) {
+  evidence.doubts.push_back(
+      {.site = site,
+       .cause = Cause::unaligned,
+       .summary = "the two sides could not be matched up after " + place_name(site)});
+  return !(divergence.agreement.error <=
+           std::max(kMostFloatError, kCoarseMargin * window.largest_uncertainty()));
+}
+
 void survey_fault(ChartRecorder* recorder, const Divergence& divergence, const Finding& fault,
                   const Judge& judge) {
   if (recorder == nullptr) return;
@@ -163,16 +175,8 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
       return;
 
     blamed.insert(divergence.operations.begin(), divergence.operations.end());
-    if (!divergence.local) {
-      result.evidence.doubts.push_back({.site = finding.fault.site,
-                                        .cause = Cause::unaligned,
-                                        .summary = "the two sides could not be matched up after " +
-                                                   place_name(finding.fault.site)});
-      // No floor is known across such a gap, so only a gross error is surely a fault.
-      if (divergence.agreement.error <=
-          std::max(kMostFloatError, kCoarseMargin * window.largest_uncertainty()))
-        return;
-    }
+    if (!divergence.local && !doubt_gap(divergence, finding.fault.site, window, result.evidence))
+      return;
     if (const Tensor* actual = stepper.find(divergence.end.name);
         observed.run_span && divergence.local && !divergence.nodes.empty() &&
         actual->size() >= divergence.expected.size() && !divergence.only_in_cache) {
