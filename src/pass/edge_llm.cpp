@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "driftline/drift.h"
+#include "driftline/error.h"
 #include "formats/listing.h"
 #include "judge/margins.h"
 
