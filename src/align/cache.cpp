@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <unordered_set>
 
 #include "align/layout.h"
 #include "judge/margins.h"
@@ -115,14 +116,12 @@ struct Form {
   CacheMapping mapping;
   Layout layout;
   double error = 2;
-
-  [[nodiscard]] std::pair<std::string, std::int64_t> part() const {
-    return {mapping.output, layout.offset};
-  }
 };
 
-// The whole, or each of the tensors that are stacked along its leading axes.
-std::vector<Layout> layouts_in(Shape stack, const Shape& wanted) {
+// The whole, or each of the tensors that are stacked along its leading axes; or else some of its
+// channels, as where a latent key and its rotary part share a row.
+std::vector<Layout> layouts_in(const Shape& row, const Shape& wanted) {
+  Shape stack = row;
   const std::int64_t whole = element_count(stack);
   const std::int64_t size = element_count(wanted);
   while (element_count(stack) > size && !stack.empty()) stack.erase(stack.begin());
@@ -132,7 +131,42 @@ std::vector<Layout> layouts_in(Shape stack, const Shape& wanted) {
     for (std::int64_t offset = 0; offset < whole; offset += size)
       found.push_back({layout.shape, layout.strides, offset});
   }
-  return found;
+  return found.empty() ? slices(row, wanted) : found;
+}
+
+// Within each head, gives each channel the candidate's nearest one, if that explains them all.
+void fit_channels(CacheMapping& mapping, const Tensor& candidate, const Tensor& expected,
+                  const Tokens& tokens) {
+  const Floats ref(expected);
+  const Floats got(candidate);
+  const Reading reading(mapping, candidate, expected, tokens);
+  const std::int64_t width = expected.shape.back();
+  const std::int64_t per_row = std::ssize(mapping.source) / tokens.mask.shape[0];
+  const auto distance = [&](std::int64_t channel, std::int64_t other) {
+    double sum = 0;
+    const std::int64_t count = reading.ref().count;
+    for (std::int64_t row = 0; row < count; row += 1 + (count / kTokensFitted)) {
+      const std::int64_t at = reading.position(channel, row, mapping.source[other]);
+      if (at >= 0 && !reading.is_padding(channel, row))
+        sum += std::pow(got[at] - ref[reading.ref().position(channel, row)], 2);
+    }
+    return sum;
+  };
+  std::vector<std::int64_t> source = mapping.source;
+  for (std::int64_t channel = 0; channel < per_row; ++channel) {
+    Shape head(width);
+    std::iota(head.begin(), head.end(), channel / width * width);
+    const std::int64_t nearest =
+        std::ranges::min(head, {}, [&](std::int64_t other) { return distance(channel, other); });
+    for (std::int64_t start = 0; start < std::ssize(source); start += per_row)
+      source[start + channel] = mapping.source[start + nearest];
+  }
+  const auto fitted = [&](std::int64_t other) { return source[other]; };
+  if (source == mapping.source || std::set(source.begin(), source.end()).size() < source.size() ||
+      reading.sampled_error(candidate, expected, fitted) > kResembles)
+    return;
+  mapping.source = std::move(source);
+  mapping.permuted = mapping.confirmed = true;
 }
 
 class Finder {
@@ -154,7 +188,7 @@ class Finder {
         const Reading reading(mapping, candidate, state.tensor, tokens_);
         for (const Layout& layout :
              layouts_in(Rows(candidate.shape, axis).rest, reading.ref().rest)) {
-          if (taken_.contains({output, layout.offset})) continue;
+          if (taken_[output].contains(layout.offset)) continue;
           const double error = reading.sampled_error(
               candidate, state.tensor, [&](std::int64_t other) { return layout.position(other); });
           if (!best || (error < kUnrelated && error < 0.9 * best->error))
@@ -166,12 +200,12 @@ class Finder {
   }
 
   CacheMapping take(Form form, const ReferenceState& state) {
-    taken_.insert(form.part());
     CacheMapping& mapping = form.mapping;
     mapping.source.resize(element_count(Rows(state.tensor.shape, state.kind.axis).rest));
     for (std::int64_t i = 0; i < std::ssize(mapping.source); ++i)
       mapping.source[i] = form.layout.position(i);
-    if (form.error > kResembles && state.kind.grows) fit_channels(mapping, state.tensor);
+    taken_[mapping.output].insert(mapping.source.begin(), mapping.source.end());
+    mapping.confirmed = form.error <= kResembles || !state.kind.grows;
     return std::move(mapping);
   }
 
@@ -190,45 +224,10 @@ class Finder {
     return all;
   }
 
-  // Within each head, gives each channel the candidate's nearest one, if that explains them all.
-  void fit_channels(CacheMapping& mapping, const Tensor& expected) const {
-    const Tensor& candidate = results_.at(mapping.output);
-    const Floats ref(expected);
-    const Floats got(candidate);
-    const Reading reading(mapping, candidate, expected, tokens_);
-    const std::int64_t width = expected.shape.back();
-    const std::int64_t per_row = std::ssize(mapping.source) / tokens_.mask.shape[0];
-    const auto distance = [&](std::int64_t channel, std::int64_t other) {
-      double sum = 0;
-      const std::int64_t count = reading.ref().count;
-      for (std::int64_t row = 0; row < count; row += 1 + (count / kTokensFitted)) {
-        const std::int64_t at = reading.position(channel, row, mapping.source[other]);
-        if (at >= 0 && !reading.is_padding(channel, row))
-          sum += std::pow(got[at] - ref[reading.ref().position(channel, row)], 2);
-      }
-      return sum;
-    };
-    std::vector<std::int64_t> source = mapping.source;
-    for (std::int64_t channel = 0; channel < per_row; ++channel) {
-      Shape head(width);
-      std::iota(head.begin(), head.end(), channel / width * width);
-      const std::int64_t nearest =
-          std::ranges::min(head, {}, [&](std::int64_t other) { return distance(channel, other); });
-      for (std::int64_t start = 0; start < std::ssize(source); start += per_row)
-        source[start + channel] = mapping.source[start + nearest];
-    }
-    const auto fitted = [&](std::int64_t other) { return source[other]; };
-    if (source == mapping.source || std::set(source.begin(), source.end()).size() < source.size() ||
-        reading.sampled_error(candidate, expected, fitted) > kResembles)
-      return;
-    mapping.source = std::move(source);
-    mapping.permuted = true;
-  }
-
   const TensorMap& results_;
   const std::map<std::string, int>& likely_;
   const Tokens& tokens_;
-  std::set<std::pair<std::string, std::int64_t>> taken_;
+  std::map<std::string, std::unordered_set<std::int64_t>> taken_;  // positions, by output
 };
 
 // The free outputs in order, with the one that has the state's very name first.
@@ -270,6 +269,12 @@ std::optional<Tensor> read_cache(CacheMapping& mapping, const Tensor& candidate,
       element_count(Rows(expected.shape, mapping.kind.axis).rest) != std::ssize(mapping.source))
     return std::nullopt;
   const auto source = [&](std::int64_t other) { return mapping.source[other]; };
+  // After a fault in an earlier layer, only the replay's values can show the order of the channels.
+  if (!mapping.confirmed && tokens.added == tokens.mask.shape[1]) {
+    const Reading plain(mapping, candidate, expected, tokens);
+    mapping.confirmed = plain.sampled_error(candidate, expected, source) <= kResembles;
+    if (!mapping.confirmed) fit_channels(mapping, candidate, expected, tokens);
+  }
   if (!mapping.settled && mapping.kind.grows && rows.count != tokens.mask.shape[1]) {
     const double kept =
         Reading(mapping, candidate, expected, tokens).sampled_error(candidate, expected, source);

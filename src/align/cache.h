@@ -1,6 +1,6 @@
 // Reads the candidate's cache as the reference's.
 //
-// A port may order the axes otherwise, stack keys with values or layer on layer, permute the
+// A port may order the axes otherwise, stack or join keys with values, stack layers, permute the
 // channels of a head, drop the rows behind a window, or write into a longer buffer. Each is an
 // explicit map, fitted once on the prefill's values, that must then hold at every step.
 #pragma once
@@ -31,8 +31,9 @@ struct CacheMapping {
   // With the axis of rows taken out of both: the candidate's position for each of the reference's.
   std::vector<std::int64_t> source;
   bool permuted = false;
-  bool wraps = true;     // token t is in row t modulo the length; otherwise the last is last
-  bool settled = false;  // values have shown which of the two it is
+  bool confirmed = false;  // values have shown the order of the channels
+  bool wraps = true;       // token t is in row t modulo the length; otherwise the last is last
+  bool settled = false;    // values have shown which of the two it is
 };
 
 // The tokens of a generation so far.
