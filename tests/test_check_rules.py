@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from onnx import helper
 from onnxruntime.quantization import QuantFormat
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
@@ -245,3 +246,32 @@ def test_a_wrong_weight_is_not_hidden_by_four_bit_rounding(bench):
     quantizer.process()
     result = bench.check(model, quantizer.model.model, inputs)
     assert [fault[:2] for fault in faults(result)] == [(["blocks.1.up"], "weights")], result.text
+
+
+@pytest.mark.parametrize("module", ["conv", "norm"])
+def test_a_folded_norm_is_told_from_its_convolution(bench, module):
+    torch.manual_seed(0)
+    parts = {"conv": nn.Conv2d(3, 8, 3), "norm": nn.BatchNorm2d(8), "head": nn.Conv2d(8, 4, 1)}
+    model = Net(lambda m, x: m.head(m.norm(m.conv(x)).relu()), **parts).eval()
+    port, inputs = copy.deepcopy(model), signal(2, 3, 12, 12)
+    weight = getattr(port, module).weight.data
+    weight *= 1 + 0.3 * torch.randn(weight.shape)
+    result = bench.check(model, bench.export(port, inputs, dynamo=True), inputs)
+    assert faults(result) == [([module], "weights", True)], result.text
+
+
+@pytest.mark.parametrize("cap", [50.0, None])
+def test_a_soft_cap_that_fp16_all_but_hides(bench, cap):
+    def gemma(cap):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "head_dim": 8}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+        sizes |= {"query_pre_attn_scalar": 8, "initializer_range": 0.2}
+        config = transformers.Gemma2Config(
+            **sizes, attn_logit_softcapping=cap, attn_implementation="eager"
+        )
+        return transformers.Gemma2ForCausalLM(config).eval().half()
+
+    result = bench.check(gemma(50.0).float(), bench.export(gemma(cap), tokens()), tokens())
+    assert result.exit_code == (0 if cap else 1), result.text
+    assert [fault.cause for fault in result.faults] == ([] if cap else ["softcap"]), result.text

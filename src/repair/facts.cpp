@@ -141,7 +141,7 @@ const std::vector<Folded>& Facts::folded() {
     }
     all.push_back({graph.values[weight_value].name + " with " + norm.module + " folded in",
                    make_tensor(weight.shape, std::move(weights)),
-                   make_tensor({shape[1]}, std::move(bias))});
+                   make_tensor({shape[1]}, std::move(bias)), index});
   }
   return folded_.emplace(std::move(all));
 }

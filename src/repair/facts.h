@@ -22,6 +22,7 @@ struct Folded {
   std::string name;
   Tensor weight;
   Tensor bias;
+  int norm = -1;  // its operation
 };
 
 class Facts {

@@ -50,7 +50,7 @@ bool leaves_question(const Finding& fault) {
 bool says_more(const Proposal& edit, const Finding& fault) {
   if (edit.splice || fault.cause == Cause::kernel || fault.cause == Cause::epsilon) return false;
   if (fault.cause == Cause::unknown || edit.cause == Cause::training_mode ||
-      edit.cause == Cause::traced_shape)
+      edit.cause == Cause::traced_shape || edit.operation >= 0)
     return true;
   const bool of_axes = edit.kind.ends_with("perm") || edit.kind.ends_with("axis");
   const bool is_mode = edit.cause == Cause::operation || edit.kind.starts_with("bounds of") ||
@@ -173,6 +173,13 @@ std::optional<Search::Found> Repairer::search_with_earlier(const Divergence& div
 void Repairer::place(TrialSpan& span, const Proposal& edit, Diagnosis& finding) const {
   const ReferenceGraph& graph = shop_.alignment.graph;
   Site& site = finding.fault.site;
+  const auto blame = [&](int index) {
+    const Operation& operation = graph.operations[index];
+    site.modules = {operation.module};
+    site.operation = operation.name;
+    site.source = operation.source;
+  };
+  if (edit.operation >= 0) return blame(edit.operation);
   const onnx::Patch& patch = edit.patch;
   const onnx::Node* node = !patch.changes.empty() ? span.whole.producer(patch.changes[0].key)
                            : !patch.results.empty()
@@ -188,16 +195,12 @@ void Repairer::place(TrialSpan& span, const Proposal& edit, Diagnosis& finding) 
   if (patch.shared.empty()) return;
   const std::optional<Tensor> mended = span.value(edit.patch, onnx::key_of(*node));
   for (const int index : span.found.operations) {
-    const Operation& operation = graph.operations[index];
-    const ValueId value = operation.outputs[0];
+    const ValueId value = graph.operations[index].outputs[0];
     if (!mended || graph.is_activation(value) ||
         element_count(graph.values[value].shape) != mended->size() ||
         !std::ranges::equal(Floats(shop_.alignment.replay.evaluate(value)), Floats(*mended)))
       continue;
-    site.modules = {operation.module};
-    site.operation = operation.name;
-    site.source = operation.source;
-    return;
+    return blame(index);
   }
   site.modules[0] = module_named_by(*node, graph).value_or(site.modules[0]);
 }

@@ -28,6 +28,7 @@ struct Proposal {
   bool fitted = false;
   bool splice = false;
   std::vector<std::string> values;  // whose makers are at fault, if those are not in the span
+  int operation = -1;  // the reference's that it concerns, if that is one of several in the span
 };
 
 // What an operator's schema says of an attribute.

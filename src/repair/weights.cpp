@@ -88,6 +88,11 @@ void try_folded(Search& search, const onnx::StoredWeight& stored) {
   for (const Folded& folded : search.facts.folded()) {
     if (folded.weight.shape != stored.shape) continue;
     Proposal proposal = weight_proposal(stored.name, folded.name, "folded weight");
+    // A factor on each channel is the norm's doing; wrong weights of a filter would turn it too.
+    const Layout plain{{folded.weight.size()}, {1}};
+    const WeightRelation relation = relate(WeightMap::views(folded.weight, stored, plain), stored);
+    if (relation.faithful() && relation.rescaled() && relation.column_scales.empty())
+      proposal.operation = folded.norm;
     store(search, stored, folded.weight, proposal.patch);
     search.offer(proposal);
     for (const onnx::Node& node : search.span.nodes(Work::signal)) {
