@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <ranges>
 #include <set>
 
@@ -65,13 +66,14 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
   std::ranges::transform(positions, ref.begin(),
                          [&](std::int64_t position) { return expected.at(position); });
   const std::int64_t block = is_float(expected.dtype) ? block_of(expected.shape) : 0;
-  std::vector<Guess> found;
+  std::multimap<double, Guess> ranked;
   std::vector<double> got(positions.size());
   for (const std::string& name : names) {
     const Tensor* tensor = window_.stepper().find(name);
     if (tensor == nullptr || is_float(tensor->dtype) != is_float(expected.dtype)) continue;
     const bool whole = tensor->size() == expected.size();
     if (!whole && !parts) continue;
+    std::optional<double> plain;  // the error as it lies, if it has the reference's shape
     for (Layout& layout : whole ? rearrangements(tensor->shape, expected.shape)
                                 : slices(tensor->shape, expected.shape)) {
       const auto error = [&](bool unsorted) {
@@ -80,16 +82,25 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
         });
         return sample_error(ref, got, graph_.values[value].feeds_softmax);
       };
-      if (block > 0) found.push_back({name, layout, error(true), true});
+      // After a gross fault nothing is close, and the order of `names` is the better guide.
+      const auto rank = [&](double distance) {
+        return distance < kRankedByValue ? distance : static_cast<double>(layout.shape.size());
+      };
+      if (block > 0) {
+        const double unsorted = error(true);
+        ranked.emplace(rank(unsorted), Guess{name, layout, unsorted, true});
+      }
       const double as_it_is = error(false);
-      found.push_back({name, std::move(layout), as_it_is});
+      if (!plain && tensor->shape == expected.shape) plain = as_it_is;
+      // Where values barely vary along two axes, exchanging them may come a little closer by
+      // chance.
+      const double place =
+          rank(plain && kRivalFails * as_it_is > *plain ? std::max(*plain, as_it_is) : as_it_is);
+      ranked.emplace(place, Guess{name, std::move(layout), as_it_is});
     }
   }
-  // After a gross fault nothing is close, and the order of `names` is the better guide.
-  std::ranges::stable_sort(found, {}, [](const Guess& guess) {
-    return guess.error < kRankedByValue ? guess.error
-                                        : static_cast<double>(guess.layout.shape.size());
-  });
+  std::vector<Guess> found;
+  for (auto& [place, guess] : ranked) found.push_back(std::move(guess));
   // Keep one guess for a tensor and its rearranged copies, but all of unrelated tensors that tie.
   std::set<std::pair<std::string, double>> seen;
   std::erase_if(found, [&](const Guess& guess) {
@@ -138,7 +149,8 @@ std::optional<Match> Matcher::find(ValueId value, const Tensor& expected, int le
   std::optional<Match> nearest;
   std::size_t judged = 0;
   for (const Guess& guess : guesses(value, expected, names, true)) {
-    if (guess.error > close || ++judged > kMostJudged) break;
+    if (guess.error > close) continue;
+    if (++judged > kMostJudged) break;
     Match match{pair(value, expected, guess)};
     // The rounding of weights that the reference has yet to reach excuses nothing.
     const bool later = window_.flow().value(guess.name).level > level + 1;
