@@ -58,3 +58,10 @@ def test_rescoring_judges_the_stored_port(first_run, tmp_path):
 def test_a_case_over_its_limit_is_recorded_and_the_run_goes_on(tmp_path):
     survey(tmp_path, "--writer=transformers-torchscript", "--size=2", "--gigabytes=0.001")
     assert [r["reason"] for r in records(tmp_path)] == ["it took over 0.001 GB"] * 2
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_joined_cache_and_a_table_that_no_input_reaches(tmp_path):
+    cases = ["llama-cpp/youtu/F32", "transformers-torchscript/vision-text-dual-encoder/*"]
+    words = [w for case in cases for w in ("--only", case, "--writer", case.split("/")[0])]
+    assert "| all | 2 | 2 | 2 | 0 | 0 | 0 | 2 | 2 | 2 |" in survey(tmp_path, "--split=all", *words)

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "diagnose/inquiry.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -66,7 +67,7 @@ Hypothesis describe(const Inquiry& inquiry, ValueId value, double factor, Change
   }
   if (result.explanation.empty())
     result.explanation = fmt::format("one factor, {:.6g}, explains all of the error", factor);
-  if (result.operation < 0 && inquiry.makes(value))
+  if (result.operation < 0 && (inquiry.makes(value) || !inquiry.graph.is_activation(value)))
     result.operation = inquiry.graph.values[value].producer;
   return result;
 }
@@ -75,7 +76,13 @@ Hypothesis describe(const Inquiry& inquiry, ValueId value, double factor, Change
 
 void suspect_scale(Inquiry& inquiry, const Propose& propose) {
   std::size_t tried = 0;
-  for (const ValueId value : inquiry.activations()) {
+  std::vector<ValueId> places = inquiry.activations();
+  // Rows that are looked up by position or type, and added to the signal, depend on no input.
+  for (const int index : inquiry.found.operations) {
+    if (inquiry.operation(index).is({"embedding"}))
+      add_new(places, inquiry.operation(index).outputs);
+  }
+  for (const ValueId value : places) {
     const bool moved = value != inquiry.target && inquiry.makes(value) &&
                        inquiry.graph.producer(value)->is_data_movement();
     if (moved || inquiry.patterns.inner.contains(value) ||
