@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from onnxruntime.quantization import QuantFormat
+from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 from torch import nn
 
 import driftline as api
@@ -119,3 +121,13 @@ def test_an_unexplained_difference_that_moves_the_outputs_is_a_fault(bench):
     port = Net(lambda _, x: x.exp() + 1e-3 * (37 * x).sin())
     result = bench.check(Net(lambda _, x: x.exp()), port, signal())
     assert faults(result) == [([""], "unknown", False)], result.text
+
+
+def test_a_fusion_that_rounds_activations_is_a_cost_of_its_module(bench):
+    settings = nbits.DefaultWeightOnlyQuantConfig(32, True, quant_format=QuantFormat.QDQ)
+    quantizer = nbits.MatMulNBitsQuantizer(bench.export(mlp(), signal()), algo_config=settings)
+    quantizer.process()
+    result = bench.check(mlp(), quantizer.model.model, signal())
+    assert result.exit_code == 0, result.text
+    costs = [cost for cost in result.data["costs"] if "kernels" in cost["source"]]
+    assert {cost["module"].split(".")[-1] for cost in costs} == {"up", "down"}, result.text

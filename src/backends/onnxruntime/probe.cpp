@@ -37,6 +37,7 @@ class Round {
         written_(engine.span_runner(), flow_, widen(feeds)),
         unshared_(unshared),
         result_{PrecisionAudit(wide)},
+        narrow_(wide.step > 0),
         coarse_step_(wide.step),
         provider_(provider) {
     if (real == nullptr) return;
@@ -189,6 +190,10 @@ class Round {
         } else if (const Agreement found = judge(name, own[name], imposed, before, nodes);
                    found.agrees()) {
           confirmed_.insert(before.suspects.begin(), before.suspects.end());
+          // A fused kernel may round where the graph shows no rounding, as of a matmul's
+          // activations.
+          if (before.product && before.quantizers == 0 && !narrow_ && found.error > kLessExact)
+            result_.precision.costs.push_back({name, "the engine's own kernels", found.error});
         } else {
           suspect(name, own[name], found.error, found.floor);
         }
@@ -351,6 +356,7 @@ class Round {
   std::optional<Stepper> real_;
   std::set<std::string>& unshared_;
   Probe result_;
+  bool narrow_;  // the graph has values in 16 bits
   double coarse_step_;
   const ProviderSide* provider_;
   std::unordered_map<std::string, std::string> counterparts_;
