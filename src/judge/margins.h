@@ -58,6 +58,10 @@ inline constexpr double kActivationStepMargin = 12;
 // pass, taken to be at least the second. It only costs time, so it sits well under kFloatMargin.
 inline constexpr double kTrigger = 4;
 inline constexpr double kLeastRounding = 8 * kFloatStep;
+// In a long prompt, a few rows magnify rounding a hundred times. One more run of the reference with
+// this noise shows which, for less than a replay costs. It excuses no error above the second.
+inline constexpr double kProductNoise = 0x1p-20;
+inline constexpr double kMostMagnified = 1e-3;
 
 // A server's floor is the larger of two samples, each of the whole model's rounding, and of
 // operands as well as results. Real servers measure at under half of it. One position is a small
@@ -116,6 +120,8 @@ inline constexpr double kProofShare = 0.6;
 inline constexpr double kNearlyAll = 0.01;
 // A rival that leaves this many times the error has failed, even within the margin.
 inline constexpr double kRivalFails = 2;
+// A fitted value does as well as another, or as none, if it leaves under this many times as much.
+inline constexpr double kAsWell = 1.2;
 // One rank, step or reading is the wrong one if its error is this many times another's.
 inline constexpr double kWorseGroup = 4;
 // A row with this many times the median row's squares is a sink token, whose rounding drowns the

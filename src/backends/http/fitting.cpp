@@ -7,6 +7,7 @@
 
 #include "backends/http/onset.h"
 #include "diagnose/least_squares.h"
+#include "judge/margins.h"
 #include "support/lists.h"
 #include "support/progress.h"
 
@@ -92,7 +93,6 @@ class Trials {
 
   // The value with the fewest digits that does as well.
   double rounded(double value) {
-    constexpr double kAsWell = 1.2;
     for (const int digits : {0, 1, 2}) {
       const double shorter = std::stod(fmt::format("{:.{}e}", value, digits));
       if (left(shorter) <= kAsWell * left(value)) return shorter;

@@ -193,7 +193,7 @@ class TextJudge {
     // A setting that is simply missing needs no fitted value, so it wins a tie.
     std::ranges::stable_sort(held, {}, [&](const Held& one) {
       const bool fixed = setting_of(all, one).scale == Setting::Scale::none;
-      return nats(one.gap) / (fixed ? kRivalFails : 1);
+      return nats(one.gap) / (fixed ? kAsWell : 1);
     });
     return held;
   }
