@@ -117,29 +117,30 @@ class Weights {
     return ggml_get_tensor(described_, name);
   }
 
-  std::string stored_row(const ggml_tensor* tensor, std::int64_t row) {
+  // Calls visit(bytes) for each of those rows.
+  template <typename Visit>
+  void read(const ggml_tensor* tensor, std::int64_t first, std::int64_t count, Visit visit) {
     std::string bytes(ggml_row_size(tensor->type, tensor->ne[0]), '\0');
     in_.seekg(static_cast<std::streamoff>(
-        gguf_get_data_offset(header_) + (row * bytes.size()) +
+        gguf_get_data_offset(header_) + (first * bytes.size()) +
         gguf_get_tensor_offset(header_, gguf_find_tensor(header_, tensor->name))));
-    if (!in_.read(bytes.data(), std::ssize(bytes)))
-      throw std::runtime_error("the file is truncated");
-    return bytes;
+    for (std::int64_t row = 0; row < count; ++row) {
+      if (!in_.read(bytes.data(), std::ssize(bytes)))
+        throw std::runtime_error("the file is truncated");
+      visit(bytes);
+    }
   }
 
   // Calls visit(values) for each of those rows.
   template <typename Visit>
   void decode(const ggml_tensor* tensor, std::int64_t first, std::int64_t count, Visit visit) {
-    const std::size_t size = ggml_row_size(tensor->type, tensor->ne[0]);
     const auto to_float = ggml_get_type_traits(tensor->type)->to_float;
     std::vector<float> values(tensor->ne[0]);
-    std::string bytes = stored_row(tensor, first);
-    for (std::int64_t row = 0; row < count; ++row) {
-      if (row > 0) in_.read(bytes.data(), std::ssize(bytes));
+    read(tensor, first, count, [&](const std::string& bytes) {
       if (to_float != nullptr) to_float(bytes.data(), values.data(), tensor->ne[0]);
-      if (tensor->type == GGML_TYPE_F32) std::memcpy(values.data(), bytes.data(), size);
+      if (tensor->type == GGML_TYPE_F32) std::memcpy(values.data(), bytes.data(), bytes.size());
       visit(values);
-    }
+    });
   }
 
  private:
@@ -162,8 +163,7 @@ void copy_first_layers(const std::string& from, const std::string& to, int layer
   gguf_write_to_file(file, to.c_str(), true);
   std::ofstream out(to, std::ios::binary | std::ios::app | std::ios::ate);
   for (const ggml_tensor* tensor : kept) {
-    for (std::int64_t row = 0; row < ggml_nrows(tensor); ++row)
-      out << source.stored_row(tensor, row);
+    source.read(tensor, 0, ggml_nrows(tensor), [&](const std::string& bytes) { out << bytes; });
     out << std::string(
         (GGUF_DEFAULT_ALIGNMENT - (out.tellp() % GGUF_DEFAULT_ALIGNMENT)) % GGUF_DEFAULT_ALIGNMENT,
         '\0');

@@ -18,10 +18,6 @@ namespace driftline {
 namespace {
 
 constexpr int kUsualSteps = 4;
-// From the first length, judging a block in full and the whole by its ends saves time. Past the
-// second, one layer's scores take hundreds of megabytes.
-constexpr int kLongPrompt = (4 * kPromptBlock) - 1;
-constexpr int kVeryLongPrompt = 16 * kPromptBlock;
 
 // A stage of a pipeline does not take the inputs that a runtime would give it.
 class Refusal : public Error {
@@ -99,8 +95,7 @@ std::size_t PartCheck::turns(const InputSources& sources) const {
 int PartCheck::steps() const {
   if (!part_.generates()) return 0;
   return request_.decode.value_or(
-      engine_->has_cache(inputs_) ? std::max(kUsualSteps, inputs_.split > 0 ? 0 : inputs_.waiting)
-                                  : 0);
+      engine_->has_cache(inputs_) ? std::max(kUsualSteps, inputs_.held_back) : 0);
 }
 
 // Under a memory limit each pass may read all the weights again, so that takes --sweep.

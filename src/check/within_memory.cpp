@@ -33,6 +33,13 @@ struct Need {
   std::int64_t all = 0;    // the weights of the largest graph, in fp32
   std::int64_t file = 0;   // that an engine maps whole
 
+  // Returns its bytes.
+  std::int64_t take(const std::string& name, const Shape& shape) {
+    const std::int64_t own = 4 * element_count(shape);
+    if (own > bytes) std::tie(weight, bytes) = std::pair(name, own);
+    return own;
+  }
+
   [[nodiscard]] std::int64_t usual() const {
     return kUsualBase + std::max(copies * bytes, file + (2 * bytes));
   }
@@ -44,11 +51,7 @@ Need need_of_gguf(const fs::path& candidate) {
   Need need{.copies = 5};
   for (const gguf::File& part : gguf::read_parts(candidate)) {
     need.file += std::ssize(part.mapped->bytes());
-    for (const auto& [name, entry] : part.tensors) {
-      const std::int64_t bytes = 4 * element_count(entry.shape);
-      if (bytes > need.bytes) std::tie(need.weight, need.bytes) = std::pair(name, bytes);
-      need.all += bytes;
-    }
+    for (const auto& [name, entry] : part.tensors) need.all += need.take(name, entry.shape);
   }
   return need;
 }
@@ -66,11 +69,8 @@ Need need_of(const fs::path& candidate) {
     const onnx::Model model = onnx::read_model(file);
     if (is_low_precision(model)) need.copies = 5;
     std::int64_t sum = 0;
-    for (const auto& [name, constant] : model.graph.constants) {
-      const std::int64_t bytes = 4 * element_count(constant.shape);
-      if (bytes > need.bytes) need = {name, bytes, need.copies, need.all};
-      sum += bytes;
-    }
+    for (const auto& [name, constant] : model.graph.constants)
+      sum += need.take(name, constant.shape);
     need.all = std::max(need.all, sum);
   }
   return need;

@@ -64,25 +64,18 @@ bool is_repeat(const Finding& first, const Finding& later) {
 
 std::vector<Finding> group_findings(std::vector<Diagnosis> findings, const ReferenceGraph& graph) {
   std::ranges::stable_sort(findings, {}, &Diagnosis::operation);
-  std::vector<Diagnosis> groups;
-  for (Diagnosis& finding : findings) {
-    const auto group = std::ranges::find_if(
-        groups, [&](const Diagnosis& held) { return is_repeat(held.fault, finding.fault); });
-    if (group == groups.end()) {
-      groups.push_back(std::move(finding));
-      continue;
-    }
-    Finding& fault = group->fault;
-    for (const std::string& module : finding.fault.site.modules) {
-      add_new(fault.site.modules, {module});
-    }
-    append(fault.repairs, finding.fault.repairs);
-    add_new(fault.site.nodes, {finding.fault.site.node});
-  }
+  const auto repeats = [](const Diagnosis& a, const Diagnosis& b) {
+    return is_repeat(a.fault, b.fault);
+  };
   std::vector<Finding> faults;
-  for (Diagnosis& group : groups) {
-    if (group.table >= 0) blame_table(graph, group.table, group.fault);
-    faults.push_back(std::move(group.fault));
+  for (std::vector<Diagnosis>& group : grouped(std::move(findings), repeats)) {
+    Finding& fault = faults.emplace_back(std::move(group[0].fault));
+    for (const Diagnosis& later : std::span(group).subspan(1)) {
+      add_new(fault.site.modules, later.fault.site.modules);
+      append(fault.repairs, later.fault.repairs);
+      add_new(fault.site.nodes, {later.fault.site.node});
+    }
+    if (group[0].table >= 0) blame_table(graph, group[0].table, fault);
   }
   return faults;
 }

@@ -95,6 +95,7 @@ void Stepper::compute(std::span<const std::string> names) {
 void Stepper::anticipate(std::span<const std::string> names) {
   if (!runner_ || memory_limit() > 0 || last_bytes_ > 2 * kSpanBytes) return;
   anticipated_ = missing(names);
+  if (anticipated_.empty()) return;
   ahead_ = std::async(std::launch::async,
                       [this, values = held_] { return try_out(anticipated_, values); });
 }

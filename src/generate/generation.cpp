@@ -28,7 +28,7 @@ void Generation::judge_first(const Decoding& decoding, const Gate& gate, bool mo
 }
 
 void Generation::judge_whole(const PreparedInputs& inputs, const Decoding& decoding) {
-  rehearse(inputs);
+  run_reference(inputs);
   longest_ = inputs.added;
   judge_.judge_prefill(false);
   judge_.add_outputs(true);
@@ -70,7 +70,17 @@ std::string Generation::steps_from(int step) const {
                          : fmt::format("decode steps from {} on", step - blocks_);
 }
 
-void Generation::rehearse(const PreparedInputs& inputs) {
+std::optional<PreparedInputs> Generation::rehearse(const InputSources& sources,
+                                                   const Convention& convention) {
+  try {
+    run_reference(at_.reference.prepare(sources, at_.engine.signature().wanted(), convention));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  return at_.inputs;
+}
+
+void Generation::run_reference(const PreparedInputs& inputs) {
   at_.inputs = inputs;
   at_.phase = Phase::prefill;
   if (records()) {
@@ -81,7 +91,7 @@ void Generation::rehearse(const PreparedInputs& inputs) {
 }
 
 void Generation::judge(const PreparedInputs& inputs, const Decoding& decoding) {
-  if (!decoding.rehearsed) rehearse(inputs);
+  if (!decoding.rehearsed) run_reference(inputs);
   longest_ = std::max(longest_, inputs.added);
   const std::size_t known = at_.evidence.faults.size();
   if (records()) {

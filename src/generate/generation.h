@@ -11,8 +11,6 @@
 
 namespace driftline {
 
-inline constexpr int kPromptBlock = 128;  // tokens
-
 // What follows a prefill.
 struct Decoding {
   int steps = 0;
@@ -20,7 +18,7 @@ struct Decoding {
   bool required = false;      // steps that either side has no room for are then a doubt
   bool counted = false;       // the user's own input: its outputs count towards the gate
   bool outputs_only = false;  // differences in the cache do not count
-  bool rehearsed = false;     // Generation::rehearse() has just been given it
+  bool rehearsed = false;     // Generation::rehearse() has just made it
   std::string input;          // describes it, unless it is the first
 };
 
@@ -35,8 +33,8 @@ class Generation {
   // Whether that left out most of a prompt, and its steps, which judge_whole() is then given.
   [[nodiscard]] bool awaits_whole() const { return awaits_whole_; }
   void judge_whole(const PreparedInputs& inputs, const Decoding& decoding);
-  // Runs the reference on other inputs that it has prepared. Throws Error if it refuses them.
-  void rehearse(const PreparedInputs& inputs);
+  // Has the reference make other inputs, and run on them. Empty if it refuses them.
+  std::optional<PreparedInputs> rehearse(const InputSources& sources, const Convention& convention);
   // As judge_first(), for other inputs, which the engine has run.
   void judge(const PreparedInputs& inputs, const Decoding& decoding);
   // Judges in full one more run of a graph that has no cache.
@@ -47,6 +45,7 @@ class Generation {
   void forget_blame() { judge_.forget_blame(); }
 
  private:
+  void run_reference(const PreparedInputs& inputs);
   void decode_blocks(Decoding decoding);
   [[nodiscard]] std::string steps_from(int step) const;
   void decode(const Decoding& decoding, bool first);

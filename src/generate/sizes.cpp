@@ -126,14 +126,9 @@ bool attempt(Generation& generation, const TensorMap& feeds, int steps = 0, cons
   const std::set<std::string> lines = session.reference.steps_taken() == 0
                                           ? lines_run(session.reference.graph())
                                           : std::set<std::string>();
-  PreparedInputs inputs;
-  try {
-    inputs = session.reference.prepare(sources, session.engine.signature().wanted(),
-                                       session.engine.traits().convention);
-    generation.rehearse(inputs);
-  } catch (const Error&) {
-    return false;
-  }
+  const auto taken = generation.rehearse(sources, session.engine.traits().convention);
+  if (!taken) return false;
+  const PreparedInputs& inputs = *taken;
   std::vector<Finding>& faults = session.evidence.faults;
   try {
     session.engine.run(inputs, Phase::prefill, true);

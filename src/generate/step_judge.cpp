@@ -15,12 +15,6 @@
 namespace driftline {
 namespace {
 
-// Among many rows, a few magnify rounding a hundred times. One more run of the reference shows
-// which, for less than a replay costs. It excuses no error above the last of these.
-constexpr std::int64_t kManyTokens = 512;
-constexpr double kProductNoise = 0x1p-20;
-constexpr double kMostMagnified = 1e-3;
-
 // With `noisy`, a row that is further than `usual` from the expected one there counts for less.
 double worst_row(const Tensor& expected, const std::optional<Tensor>& result,
                  std::span<const std::uint8_t> padded, const Tensor* noisy, double usual) {
@@ -223,13 +217,13 @@ void StepJudge::run_reference() {
   expected_ = results_of(Lane::local);
 }
 
-StepJudge::Tensors StepJudge::results_of(Lane lane) {
+StepJudge::Tensors StepJudge::results_of(Lane lane, double noise) {
   std::vector<OutputName> wants;
   for (const Watched& output : outputs_) wants.push_back(output.in_reference);
   for (const auto& [name, watched] : states_) {
     if (at_.phase == Phase::prefill || !watched.state->fixed) wants.push_back(watched.in_reference);
   }
-  const std::vector<Tensor> results = at_.reference.step(lane, at_.with_cache, wants);
+  const std::vector<Tensor> results = at_.reference.step(lane, at_.with_cache, wants, noise);
   Tensors named;
   for (std::size_t i = 0; i < wants.size(); ++i) named[wants[i]] = results[i];
   return named;
@@ -291,11 +285,11 @@ bool StepJudge::ends_agree(bool outputs_only) {
   if (!exact) return false;
   const Errors errors = measure(*exact, outputs_only);
   if (within_trigger(errors)) return true;
-  if (at_.phase != Phase::prefill || at_.inputs.added < kManyTokens || at_.engine.traits().rounds ||
+  if (at_.phase != Phase::prefill || at_.inputs.added <= kLongPrompt ||
+      at_.engine.traits().rounds ||
       !std::ranges::all_of(errors, [](const auto& item) { return item.second <= kMostMagnified; }))
     return false;
-  at_.reference.call({{"call", "disturb_next_step"}, {"noise", kProductNoise}});
-  return within_trigger(measure(*exact, outputs_only, results_of(Lane::free)));
+  return within_trigger(measure(*exact, outputs_only, results_of(Lane::free, kProductNoise)));
 }
 
 // An allowed difference is no rounding. It sets off the trigger, so each pass is judged in full.

@@ -13,6 +13,12 @@
 
 namespace driftline {
 
+inline constexpr int kPromptBlock = 128;  // tokens
+// Past the first length, judging a block in full and the whole by its ends saves time. Past the
+// second, one layer's scores take hundreds of megabytes.
+inline constexpr int kLongPrompt = (4 * kPromptBlock) - 1;
+inline constexpr int kVeryLongPrompt = 16 * kPromptBlock;
+
 // What both sides are at. The reference and the engine have been given `inputs`.
 struct Session {
   Reference& reference;
@@ -82,7 +88,7 @@ class StepJudge {
   [[nodiscard]] std::optional<Tensor> read(CacheMapping& mapping, const TensorMap& results,
                                            const Tensor& expected) const;
   [[nodiscard]] std::vector<std::uint8_t> padded(const Watched& watched, const Shape& shape) const;
-  [[nodiscard]] Tensors results_of(Lane lane);
+  [[nodiscard]] Tensors results_of(Lane lane, double noise = 0);
   [[nodiscard]] Errors measure(const TensorMap& exact, bool outputs_only,
                                const Tensors& noisy = {});
   [[nodiscard]] double usual_rounding(const std::string& name);

@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
-#include <array>
 #include "support/progress.h"
 #include "support/text.h"
 
@@ -166,14 +166,12 @@ class Sweep {
     sources_.left = trial.left;
     Convention convention = engine_.traits().convention;
     convention.counts |= trial.alone;
-    PreparedInputs inputs;
-    try {
-      inputs = reference_.prepare(sources_, engine_.signature().wanted(), convention);
-      generation_.rehearse(inputs);
-    } catch (const Error&) {
+    const auto taken = generation_.rehearse(sources_, convention);
+    if (!taken) {
       ++skipped_;
       return false;
     }
+    const PreparedInputs& inputs = *taken;
     try {
       engine_.arrange(trial.arrival);
       engine_.run(inputs, Phase::prefill, true);

@@ -78,13 +78,9 @@ class EffectMeter {
 }  // namespace
 
 void measure_effects(Reference& reference, const Ends& ends, std::span<Diagnosis* const> findings) {
-  std::vector<std::vector<Diagnosis*>> groups;
-  for (Diagnosis* finding : findings) {
-    const auto group = std::ranges::find_if(groups, [&](const std::vector<Diagnosis*>& held) {
-      return is_repeat(held[0]->fault, finding->fault);
-    });
-    (group != groups.end() ? *group : groups.emplace_back()).push_back(finding);
-  }
+  const auto groups =
+      grouped(std::vector(findings.begin(), findings.end()),
+              [](const Diagnosis* a, const Diagnosis* b) { return is_repeat(a->fault, b->fault); });
   EffectMeter meter(reference);
   for (const std::vector<Diagnosis*>& group : groups) {
     const bool in_cache = std::ranges::all_of(group, &Diagnosis::only_in_cache);

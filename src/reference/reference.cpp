@@ -196,9 +196,10 @@ PreparedInputs Reference::take_inputs(const Json& reply) {
   const std::vector<Tensor> tensors = collect(reply);
   PreparedInputs inputs{.states = reply.at("states"),
                         .added = reply.at("new"),
-                        .waiting = reply.at("waiting"),
+                        .held_back = reply.at("held_back"),
                         .order = reply.at("names"),
-                        .split = reply.value("split", 0)};
+                        .split = reply.value("split", 0),
+                        .waiting = reply.at("waiting")};
   auto next = tensors.begin();
   for (const Json& name : reply.at("names")) inputs.feeds[name] = *next++;
   if (inputs.added > 0) inputs.sequence = *next++;
@@ -209,13 +210,14 @@ PreparedInputs Reference::take_inputs(const Json& reply) {
 }
 
 std::vector<Tensor> Reference::step(Lane lane, bool with_cache,
-                                    const std::vector<OutputName>& wants) {
+                                    const std::vector<OutputName>& wants, double noise) {
   Json names = Json::array();
   for (const auto& [module, name] : wants) names.push_back(Json::array({module, name}));
   return collect(call({{"call", "step"},
                        {"lane", lane == Lane::local ? "local" : "free"},
                        {"cache", with_cache},
-                       {"wants", names}}));
+                       {"wants", names},
+                       {"noise", noise}}));
 }
 
 void Reference::adopt(ValueId weight, std::optional<bool> lookup, const Tensor& tensor) {

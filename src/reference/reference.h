@@ -56,9 +56,10 @@ struct PreparedInputs {
   std::vector<std::string> states;  // the feeds that are a cache; given only for the prefill
   Tensor sequence;                  // the mask of all tokens so far; empty if there are none
   std::int64_t added = 0;           // how many of those this pass adds
-  int waiting = 0;                  // tokens of the prompt that later passes will add
+  int held_back = 0;                // tokens that the graph takes only one at a time, as steps
   std::vector<std::string> order;   // of the feeds, as the reference takes them
-  int split = 0;                    // if these are the start of a long prompt: its length
+  int split = 0;                    // if these are the start of a long prompt: its length,
+  int waiting = 0;                  // and its tokens that later blocks will add
 };
 
 // An output of the reference, by its module and name.
@@ -118,7 +119,9 @@ class Reference {
   PreparedInputs present_inputs(const std::vector<onnx::Port>& signature);
 
   // Runs the present pass unrecorded. Of a cache that grows, it gives only the new rows.
-  std::vector<Tensor> step(Lane lane, bool with_cache, const std::vector<OutputName>& wants);
+  // `noise` is relative, on the result of each product with a weight.
+  std::vector<Tensor> step(Lane lane, bool with_cache, const std::vector<OutputName>& wants,
+                           double noise = 0);
 
   // Gives the local lane a rounded weight: as a table, for products, or if unset for both.
   void adopt(ValueId weight, std::optional<bool> lookup, const Tensor& tensor);

@@ -30,4 +30,16 @@ void add_new(std::vector<Item>& list, const std::vector<Item>& more) {
   }
 }
 
+// In their order, each with the first that is `alike`.
+template <typename Item, typename Alike>
+std::vector<std::vector<Item>> grouped(std::vector<Item> items, Alike alike) {
+  std::vector<std::vector<Item>> groups;
+  for (Item& item : items) {
+    const auto group = std::ranges::find_if(
+        groups, [&](const std::vector<Item>& held) { return alike(held[0], item); });
+    (group != groups.end() ? *group : groups.emplace_back()).push_back(std::move(item));
+  }
+  return groups;
+}
+
 }  // namespace driftline

@@ -83,7 +83,8 @@ class InBlocks(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if _name(func) in _PRODUCTS and all(type(t) is torch.Tensor and t.dim() > 2 for t in args):
-            queries, keys = args[0], args[1].contiguous()
+            queries, keys = args
             if not kwargs and min(queries.size(-2), keys.size(-1)) >= max(LONG, 2 * keys.size(-2)):
+                keys = keys.contiguous()
                 return _Scores(lambda at: func(queries[..., at, :], keys), queries.size(-2))
         return func(*args, **(kwargs or {}))

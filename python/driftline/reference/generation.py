@@ -32,7 +32,6 @@ class _Lane:
 class Generation:
     def __init__(self, model: Model, inputs: Inputs, part: torch.nn.Module | None = None) -> None:
         self.model, self.inputs, self.part = model, inputs, part
-        self.noise = 0.0  # relative, on the result of each matrix in the next pass
         self.restart()
 
     def restart(self) -> None:
@@ -63,7 +62,12 @@ class Generation:
 
     @torch.inference_mode()
     def run(
-        self, name: str, cached: bool, wants: list[list[str]], weights: dict[str, torch.Tensor]
+        self,
+        name: str,
+        cached: bool,
+        wants: list[list[str]],
+        weights: dict[str, torch.Tensor],
+        noise: float,
     ) -> list[torch.Tensor]:
         """Runs the pass unrecorded. `wants` are [module, output]; a cache gives its new rows."""
         lane, found = self._lanes[name], {}
@@ -73,7 +77,6 @@ class Generation:
         with ExitStack() as hooks:
             if new >= LONG:
                 hooks.enter_context(InBlocks())
-            noise, self.noise = self.noise, 0.0
             if noise:
                 _disturb_products(hooks, self.part, noise)
             for path in {path for path, _ in wants if path}:

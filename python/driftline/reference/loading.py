@@ -30,8 +30,7 @@ class Model:
     examples: Any = None  # inputs that the user's function returned beside the module
     untrained: list[str] = field(default_factory=list)  # weights that the checkpoint lacks
     unused: list[str] = field(default_factory=list)  # the checkpoint's, that the model lacks
-    tokenizer: Any = None  # once it has been asked for
-    preprocessors: dict[str, Any] = field(default_factory=dict)  # likewise, by their Auto class
+    preprocessors: dict[str, Any] = field(default_factory=dict)  # once asked for, by Auto class
     stack: str = ""  # the list of layers that was cut short, if one was
     notes: list[str] = field(default_factory=list)
     origin: str = ""  # where a caller's module was loaded from; its weights may have changed since
@@ -133,7 +132,8 @@ def load(
 def adopt(module: object, tokenizer: object = None) -> Model:
     """A caller's own module, for `load`."""
     origin = str(getattr(module, "name_or_path", None) or "")
-    return Model(_checked(module, "the reference"), tokenizer=tokenizer, origin=origin)
+    given = {} if tokenizer is None else {"AutoTokenizer": tokenizer}
+    return Model(_checked(module, "the reference"), preprocessors=given, origin=origin)
 
 
 def _checked(module: object, where: str) -> torch.nn.Module:

@@ -68,9 +68,7 @@ def processor(model: Model) -> Any:
 def tokenizer(model: Model, needed: bool) -> Any:
     if model.usage.required and not needed:
         return None
-    if model.tokenizer is None:
-        model.tokenizer = preprocessor(model, "AutoTokenizer", "--prompt", needed)
-    found = model.tokenizer
+    found = preprocessor(model, "AutoTokenizer", "--prompt", needed)
     # With no tokenizer files, transformers may still build one that knows only special tokens.
     if found is not None and not 32 < len(found) <= model.setting("vocab_size", math.inf):
         return preprocessor(Model(model.module), "", "--prompt", needed)

@@ -102,7 +102,8 @@ class Session:
             "masks": list(masks),
             "states": inputs.states,
             "new": inputs.progress.new if inputs.progress else 0,
-            "waiting": len(inputs.waiting),
+            "held_back": 0 if inputs.split else len(inputs.waiting),
+            "waiting": len(inputs.waiting) if inputs.split else 0,
             "tensors": self._exchange.offer(
                 [*map(feeds.__getitem__, names), *progress, *masks.values()]
             ),
@@ -126,13 +127,9 @@ class Session:
             "part": recording.path if first else None,
         }
 
-    def step(self, lane: str, cache: bool, wants: list[list[str]]) -> Message:
-        tensors = self._generation.run(lane, cache, wants, self._rounded)
+    def step(self, lane: str, cache: bool, wants: list[list[str]], noise: float) -> Message:
+        tensors = self._generation.run(lane, cache, wants, self._rounded, noise)
         return {"tensors": self._exchange.offer(tensors)}
-
-    def disturb_next_step(self, noise: float) -> Message:
-        self._generation.noise = noise
-        return {}
 
     def adopt(self, value: int, lookup: bool | None, tensor: Message) -> Message:
         """Gives the local lane the candidate's rounded version of a weight."""

@@ -31,7 +31,11 @@ def made_up_ids(model: Model, text: str, length: int, seed: int) -> list[int]:
 def encode_text(model: Model, text: str) -> Message:
     """Empty if the reference has no tokenizer."""
     tokenizer = media.tokenizer(model, needed=False)
-    return {} if tokenizer is None else {"ids": tokenizer(text)["input_ids"], **_marks(model)}
+    return (
+        {}
+        if tokenizer is None
+        else {"ids": tokenizer(text)["input_ids"], **_marks(model, tokenizer)}
+    )
 
 
 def encode_chat(model: Model, messages: list[Message]) -> Message:
@@ -67,13 +71,13 @@ def encode_chat(model: Model, messages: list[Message]) -> Message:
             texts["no_system"] = (start if keeps else "") + marked[len(alone) :]
     texts = {name: text for name, text in texts.items() if text and text != own} | {"ids": own}
     ids = {n: tokenizer(text, add_special_tokens=False)["input_ids"] for n, text in texts.items()}
-    return ids | _marks(model) if own else {}
+    return ids | _marks(model, tokenizer) if own else {}
 
 
-def _marks(model: Model) -> Message:
+def _marks(model: Model, tokenizer: Any) -> Message:
     marks = {}
     for name in ("bos", "eos"):
-        token = getattr(model.tokenizer, f"{name}_token_id")
+        token = getattr(tokenizer, f"{name}_token_id")
         token = model.setting(f"{name}_token_id") if token is None else token
         marks[name] = token if isinstance(token, int) and token < vocabulary_size(model) else -1
     return marks

@@ -69,7 +69,8 @@ class LlamaEngine final : public Engine {
   // What the next pass builds on is the exact run's cache, which has the structure alone in it.
   void run(const PreparedInputs& inputs, Phase phase, bool /*more*/) override {
     const Tensor& tokens = inputs.feeds.at("input_ids");
-    if (phase == Phase::prefill) engine_.start(tokens.size(), launch_.steps + inputs.waiting);
+    if (phase == Phase::prefill)
+      engine_.start(tokens.size(), launch_.steps + inputs.held_back + inputs.waiting);
     if (launch_.purpose == Purpose::calibrate) {
       results_.outputs = engine_.product_inputs(tokens);
       return;
