@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+import torch
 from live_cases import CommandCases, KeptServerCases, assert_passes
 
 import driftline as api
@@ -22,6 +23,8 @@ llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=4, ignore_eo
 
 @pytest.fixture(params=models.QUANTIZED)
 def quantized(request):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this build of vLLM has its quantized kernels only for AVX-512")
     return request.param
 
 
