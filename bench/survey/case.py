@@ -22,7 +22,8 @@ from bench.survey.port import (
 Record = dict[str, Any]
 
 # Lets the command itself be run on a port: `driftline check reference.py:faulty model.onnx`.
-REFERENCE_FILE = """from bench.survey import faults, writers
+REFERENCE_FILE = """from bench.survey import writers
+from bench.survey.faults import Fault, plant
 
 
 def healthy():
@@ -32,7 +33,7 @@ def healthy():
 
 def faulty():
     module, inputs = healthy()
-    faults.plant(module, faults.{fault!r})
+    plant(module, {fault!r})
     return module, inputs
 """
 

@@ -43,12 +43,19 @@ TrialSpan::TrialSpan(const Stepper& stepper, const SpanRunner& runner, const onn
              return basis(read) == Basis::activation && !is_inside(read);
            });
   };
-  model_ = onnx::cut(whole, whole.ancestors({&found.end.name, 1}, is_start), {&found.end.name, 1},
-                     values_);
-  std::erase_if(values_, [&](const auto& item) {
-    return !contains(model_.graph.inputs, item.first, &onnx::Port::name);
-  });
-  run_all();
+  // The first cut may reach back past tensors that were released. It makes them again, and the
+  // second leaves out those earlier nodes, which are right.
+  std::vector<int> nodes;
+  for (int round = 0; round < 2; ++round) {
+    const std::vector<int> needed = whole.ancestors({&found.end.name, 1}, is_start);
+    if (round > 0 && needed == nodes) break;
+    nodes = needed;
+    model_ = onnx::cut(whole, nodes, {&found.end.name, 1}, values_);
+    std::erase_if(values_, [&](const auto& item) {
+      return !contains(model_.graph.inputs, item.first, &onnx::Port::name);
+    });
+    run_all();
+  }
 }
 
 Basis TrialSpan::basis(const std::string& name) const {
