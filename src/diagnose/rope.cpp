@@ -20,13 +20,16 @@ bool try_fixed_variants(const Rotaries& rotaries, const Propose& propose) {
   };
   constexpr const char* kPairing =
       "one side pairs neighbouring channels (interleaved), the other the two halves of a head";
+  constexpr const char* kPartial = "a partial rotary factor is applied that the reference lacks";
   return named({.extra_angle = times(0), .amplitude = 1 / rotaries.amplitude()},
                "rotary embedding is missing", "the values are not rotated at all") ||
          named({times(-1)}, "rotary embedding turns the wrong way",
                "the sine has the wrong sign") ||
          named({.other_pairing = true}, "rotary embedding pairs the wrong channels", kPairing) ||
          named({.other_pairing = true, .same_table = true},
-               "rotary embedding pairs the wrong channels", kPairing);
+               "rotary embedding pairs the wrong channels", kPairing) ||
+         named({.part = 2}, "only half of a head's channels are rotated", kPartial) ||
+         named({.part = 4}, "only a quarter of a head's channels are rotated", kPartial);
 }
 
 bool try_base(Inquiry& inquiry, const Rotaries& rotaries, const Propose& propose, bool scaled) {

@@ -98,7 +98,7 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
     if (only >= 0 && site != only) continue;
     const Table& table = tables_[site];
     const std::int64_t width = table.shape.back();
-    const std::int64_t half = width / 2;
+    const std::int64_t half = width / 2 / variant.part;
     std::vector<std::pair<double, double>> turned;
     for (std::size_t i = 0; i < table.angles.size(); ++i) {
       const double angle = (direction * table.angles[i]) + variant.extra_angle(table.turns[i]);
@@ -108,13 +108,13 @@ Change Rotaries::apply(const RotaryVariant& variant, int only) const {
     const std::vector<Layout> spread = broadcasts(table.shape, table.in.shape);
     const bool neighbours = table.neighbours != variant.other_pairing;
     const Floats in(table.in);
-    std::vector<float> out(in.size());
+    std::vector<float> out = in.copy();
     for (std::int64_t start = 0; start < in.size(); start += width) {
       const std::int64_t row = spread.empty() ? start : spread[0].position(start);
       for (std::int64_t pair = 0; pair < half; ++pair) {
         const std::int64_t first = neighbours ? 2 * pair : pair;
         const std::int64_t second = neighbours ? first + 1 : first + half;
-        const std::int64_t expected = table.neighbours ? 2 * pair : pair;
+        const std::int64_t expected = (table.neighbours ? 2 * pair : pair) * variant.part;
         const auto [cos_first, sin_first] =
             turned.at(row + (variant.same_table ? first : expected));
         const auto [cos_second, sin_second] =
@@ -138,7 +138,8 @@ bool Rotaries::propose(const Propose& propose, const RotaryVariant& variant,
   for (int only = -1; only < (sites_.size() > 1 ? std::ssize(sites_) : 0); ++only) {
     described.change = apply(variant, only);
     described.operation = graph_.values[sites_[std::max(only, 0)].out].producer;
-    if (!variant.other_pairing && !variant.backwards) described.table = sites_[0].cos;
+    if (!variant.other_pairing && !variant.backwards && variant.part == 1)
+      described.table = sites_[0].cos;
     if (propose(described)) return true;
   }
   return false;

@@ -22,6 +22,7 @@ struct RotaryVariant {
   bool same_table = false;     // with the other pairing: the table is not rearranged to suit it
   double amplitude = 1;
   bool backwards = false;
+  int part = 1;  // only the first 1/part of the channels turn, as those of a smaller head would
 };
 
 class Rotaries {
