@@ -60,8 +60,31 @@ def test_a_case_over_its_limit_is_recorded_and_the_run_goes_on(tmp_path):
     assert [r["reason"] for r in records(tmp_path)] == ["it took over 0.001 GB"] * 2
 
 
+def survey_of(folder, seed, *cases):
+    writers = {f"--writer={case.split('/')[0]}" for case in cases}
+    return survey(
+        folder, "--split=all", f"--seed={seed}", *writers, *(f"--only={c}" for c in cases)
+    )
+
+
 @pytest.mark.usefixtures("llama_cpp")
 def test_a_joined_cache_and_a_table_that_no_input_reaches(tmp_path):
     cases = ["llama-cpp/youtu/F32", "transformers-torchscript/vision-text-dual-encoder/*"]
-    words = [w for case in cases for w in ("--only", case, "--writer", case.split("/")[0])]
-    assert "| all | 2 | 2 | 2 | 0 | 0 | 0 | 2 | 2 | 2 |" in survey(tmp_path, "--split=all", *words)
+    assert "| all | 2 | 2 | 2 | 0 | 0 | 0 | 2 | 2 | 2 |" in survey_of(tmp_path, 0, *cases)
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_the_converters_own_defects_get_their_cause_and_no_other(tmp_path):
+    """MiniCPM3's cache also has another form in llama.cpp."""
+    causes = {"minicpm3": "epsilon", "solar_open": "rope"}
+    survey_of(tmp_path, 1, *(f"llama-cpp/{name}/F32" for name in causes))
+    for name, cause in causes.items():
+        report = json.loads((tmp_path / f"ports/llama-cpp/{name}/F32-1/healthy.json").read_text())
+        assert [(fault["cause"], fault["proven"]) for fault in report["faults"]] == [(cause, True)]
+
+
+def test_a_repair_leaves_alone_the_earlier_nodes_that_others_read(tmp_path):
+    survey_of(tmp_path, 1, "transformers-torchscript/laguna/*")
+    (record,) = records(tmp_path)
+    assert (record["fault"]["kind"], record["mending"]) == ("scale", "edited")
+    assert "with 1 edit;" in next(tmp_path.glob("ports/*/*/*/fix.txt")).read_text()

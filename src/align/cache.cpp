@@ -118,10 +118,8 @@ struct Form {
   double error = 2;
 };
 
-// The whole, or each of the tensors that are stacked along its leading axes; or else some of its
-// channels, as where a latent key and its rotary part share a row.
-std::vector<Layout> layouts_in(const Shape& row, const Shape& wanted) {
-  Shape stack = row;
+// The whole, or each of the tensors that are stacked along its leading axes.
+std::vector<Layout> layouts_in(Shape stack, const Shape& wanted) {
   const std::int64_t whole = element_count(stack);
   const std::int64_t size = element_count(wanted);
   while (element_count(stack) > size && !stack.empty()) stack.erase(stack.begin());
@@ -131,7 +129,7 @@ std::vector<Layout> layouts_in(const Shape& row, const Shape& wanted) {
     for (std::int64_t offset = 0; offset < whole; offset += size)
       found.push_back({layout.shape, layout.strides, offset});
   }
-  return found.empty() ? slices(row, wanted) : found;
+  return found;
 }
 
 // Within each head, gives each channel the candidate's nearest one, if that explains them all.
@@ -171,8 +169,15 @@ void fit_channels(CacheMapping& mapping, const Tensor& candidate, const Tensor& 
 
 class Finder {
  public:
-  Finder(const TensorMap& results, const std::map<std::string, int>& likely, const Tokens& tokens)
-      : results_(results), likely_(likely), tokens_(tokens) {}
+  Finder(std::span<const ReferenceState> states, const TensorMap& results,
+         const std::map<std::string, int>& likely, const Tokens& tokens)
+      : results_(results), likely_(likely), tokens_(tokens) {
+    const auto width = [](const ReferenceState& state) {
+      return element_count(Rows(state.tensor.shape, state.kind.axis).rest);
+    };
+    for (std::size_t i = 1; i < states.size(); ++i)
+      joined_.insert(width(states[i - 1]) + width(states[i]));
+  }
 
   // The closest reading of a part of `output` that is still free; failing any, the plainest.
   std::optional<Form> best_form(const ReferenceState& state, const std::string& output) {
@@ -186,8 +191,12 @@ class Finder {
         CacheMapping mapping{output, state.name, state.kind, axis};
         mapping.wraps = wraps;
         const Reading reading(mapping, candidate, state.tensor, tokens_);
-        for (const Layout& layout :
-             layouts_in(Rows(candidate.shape, axis).rest, reading.ref().rest)) {
+        const Shape row = Rows(candidate.shape, axis).rest;
+        std::vector<Layout> layouts = layouts_in(row, reading.ref().rest);
+        // A latent key and its rotary part may share a row.
+        if (layouts.empty() && joined_.contains(element_count(row)))
+          layouts = slices(row, reading.ref().rest);
+        for (const Layout& layout : layouts) {
           if (taken_[output].contains(layout.offset)) continue;
           const double error = reading.sampled_error(
               candidate, state.tensor, [&](std::int64_t other) { return layout.position(other); });
@@ -227,6 +236,7 @@ class Finder {
   const TensorMap& results_;
   const std::map<std::string, int>& likely_;
   const Tokens& tokens_;
+  std::set<std::int64_t> joined_;  // the sizes of a row that holds two states
   std::map<std::string, std::unordered_set<std::int64_t>> taken_;  // positions, by output
 };
 
@@ -243,7 +253,7 @@ std::vector<CacheMapping> map_cache(std::span<const ReferenceState> states,
                                     const TensorMap& results,
                                     const std::map<std::string, int>& likely,
                                     const Tokens& tokens) {
-  Finder finder(results, likely, tokens);
+  Finder finder(states, results, likely, tokens);
   std::vector<CacheMapping> holdings;
   std::set<std::string> placed;
   for (const bool by_value : {true, false}) {

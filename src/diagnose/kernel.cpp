@@ -16,6 +16,7 @@ namespace {
 
 // The specification is written in NumPy, for clarity and not for speed.
 constexpr std::int64_t kMostElements = 4'000'000;
+constexpr std::size_t kMostNodes = 100;
 
 }  // namespace
 
@@ -31,7 +32,7 @@ void test_against_specification(Reference& python, const Reproduction& span, con
   const std::vector<onnx::Node>& nodes = subgraph.graph.nodes;
   const bool standard =
       std::ranges::all_of(nodes, [](const onnx::Node& node) { return node.domain.empty(); });
-  if (!standard || expected.size() > kMostElements ||
+  if (!standard || expected.size() > kMostElements || nodes.size() > kMostNodes ||
       (fault.proven && fault.cause != Cause::zeros && std::ranges::all_of(nodes, is_plain)))
     return;
   const TemporaryPath scratch = TemporaryPath::scratch_folder();

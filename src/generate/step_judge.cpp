@@ -90,16 +90,26 @@ void StepJudge::judge_first(const Gate& gate, bool more) {
   if (contains(mappings_, true, &CacheMapping::permuted))
     at_.evidence.notes.emplace_back(
         "the candidate's cache has its channels in another order; it was read through that map");
+  if (std::ranges::any_of(at_.engine.signature().outputs,
+                          [&](const Port& port) { return is_unread_cache(port.name); }))
+    at_.evidence.coverage.unexercised.emplace_back(
+        "the rows of a cache that has another form than the reference's; steps judge their use");
   if (!more) return;
   run_reference();
   if (at_.evidence.faults.empty() || may_have_own_form()) calibrate();
+}
+
+// As where the reference keeps latent keys, and the candidate their expansion for each head.
+bool StepJudge::is_unread_cache(const std::string& output) const {
+  return !shows_whole_cache() && at_.cached && at_.engine.results().cache_axes.contains(output) &&
+         !contains(mappings_, output, &CacheMapping::output);
 }
 
 Outputs StepJudge::pair_up() {
   const ReferenceGraph& graph = at_.reference.graph();
   std::vector<Port> ordinary = at_.engine.signature(at_.phase).outputs;
   std::erase_if(ordinary, [&](const Port& port) {
-    return contains(mappings_, port.name, &CacheMapping::output);
+    return contains(mappings_, port.name, &CacheMapping::output) || is_unread_cache(port.name);
   });
   Outputs outputs = pair_outputs(at_.reference, ordinary, at_.engine.results().outputs);
   for (CacheMapping* mapping : written()) {

@@ -78,6 +78,7 @@ class StepJudge {
   using Errors = std::map<std::string, double>;  // of each one's worst row
 
   void map_states(const std::function<Tensor(const Watched&)>& value_of);
+  [[nodiscard]] bool is_unread_cache(const std::string& output) const;
   Outputs pair_up();
   PassResult judge_in_full(bool more, const Gate& gate = {});
   std::vector<OutputError> measure_against(const std::map<ValueId, Tensor>& taken_on,
