@@ -88,7 +88,7 @@ class Generation:
                 found[""], lane.present = call.run(weights if name == "local" else {})
             except Exception as error:
                 raise Error("the reference cannot run this step", note=summarize(error)) from error
-        lane.logits = entry.logits_in(found[""])
+        lane.logits = _tail(entry.logits_in(found[""]), self.inputs.progress)
         found[""] |= entry.last_logits(found[""])
         found[""] |= {f"present.{s.name}": s.last_rows(new) for s in cache.states_of(lane.present)}
         return [found[path][output] for path, output in wants]
@@ -124,8 +124,7 @@ class Generation:
             generator = torch.Generator().manual_seed(len(self._chosen))
             scores = torch.rand(rows, self.model.setting("vocab_size", 2), generator=generator)
         else:
-            last = progress.mask[:, -logits.size(1) :].cumsum(1).argmax(1)
-            scores = logits[torch.arange(rows), last].float().nan_to_num()
+            scores = logits[torch.arange(rows), _last_tokens(logits, progress)].float().nan_to_num()
         marks = [token for token in self.model.placeholders() if token < scores.size(1)]
         scores[:, marks] = -torch.inf
         for _ in range(count):
@@ -147,6 +146,17 @@ def rounded_weights(
         if tensor is graph.stored.get(value, False)
         and lookup in (None, isinstance(module, torch.nn.Embedding))
     ]
+
+
+def _last_tokens(logits: torch.Tensor, progress: Progress) -> torch.Tensor:
+    return progress.mask[:, -logits.size(1) :].cumsum(1).argmax(1)
+
+
+def _tail(logits: torch.Tensor | None, progress: Progress | None) -> torch.Tensor | None:
+    """What the choice of the next tokens needs. A long prompt's logits take gigabytes."""
+    if logits is None or progress is None:
+        return None
+    return logits[:, int(_last_tokens(logits, progress).min()) :].clone()
 
 
 def _disturb_products(hooks: ExitStack, part: torch.nn.Module, noise: float) -> None:

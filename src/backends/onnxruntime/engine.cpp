@@ -116,6 +116,8 @@ class OnnxEngine final : public Engine {
     traits_.rounds = std::ranges::any_of(graphs_, onnx::is_low_precision, &OnnxRun::source);
     links_ = traits_.cache_links;
     read_signatures();
+    // Parsing has mapped the pages around each weight's header.
+    for (const OnnxRun& graph : graphs_) graph.source.evict();
   }
 
   void keep_layers(const ReferenceGraph& graph, const std::string& stack) override {

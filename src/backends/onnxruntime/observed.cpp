@@ -17,6 +17,8 @@
 namespace driftline {
 namespace {
 
+constexpr std::int64_t kLargeModel = 64'000'000;  // bytes; beside it, a worker starts in no time
+
 TensorMap run_fresh(const OnnxRun& run, Ort& engine) {
   engine.open(run.file, {});
   TensorMap outputs = run.run_in(engine);
@@ -83,7 +85,13 @@ class OnnxGraph final : public ObservedGraph {
     }
     if (!probe_.same_bits) check_repeatable();
     if (tools_.device == nullptr) blame_optimizer();
-    if (!rounds_) tools_.prober.close();  // it is seldom needed again, and holds much
+    // They are seldom needed again, and hold much.
+    const bool large = run_.source.size_on_disk() > kLargeModel;
+    if (!rounds_ || large) tools_.prober.close();
+    if (large) {
+      tools_.replayer.close();
+      tools_.arena.trim();
+    }
     const PrecisionAudit& precision = probe_.precision;
     return {probe_.findings,     precision.findings, precision.costs,
             precision.too_large, probe_.rest,        &wide_.model};

@@ -142,6 +142,7 @@ class Server {
       open_memory(request, options);
     } else {
       create_session(request.at("path"), options);
+      trim_heap();  // of the file as it was parsed, and of weights before they were packed
     }
     return {{"passes", passes_}};
   }
