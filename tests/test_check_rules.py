@@ -275,3 +275,14 @@ def test_a_soft_cap_that_fp16_all_but_hides(bench, cap):
     result = bench.check(gemma(50.0).float(), bench.export(gemma(cap), tokens()), tokens())
     assert result.exit_code == (0 if cap else 1), result.text
     assert [fault.cause for fault in result.faults] == ([] if cap else ["softcap"]), result.text
+
+
+def test_a_number_that_is_fitted_to_one_value_proves_nothing(bench):
+    def scorer(last):
+        torch.manual_seed(0)
+        return Net(lambda m, x: m.last(m.head(x)), head=nn.Linear(32, 1), last=last).eval()
+
+    result = bench.check(scorer(nn.Softplus()), scorer(nn.Softplus(3)), signal(1, 32))
+    (fault,) = result.faults
+    assert fault.modules == ["last"]
+    assert not (fault.proven and fault.cause in ("scale", "offset")), result.text

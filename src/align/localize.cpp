@@ -13,6 +13,7 @@ namespace {
 constexpr std::size_t kOptionsEach = 5;
 constexpr std::size_t kOptionsPaired = 4;
 constexpr std::size_t kMostValues = 48;
+constexpr std::int64_t kFewestValues = 4;  // on fewer, any stand-in may lessen an error by chance
 
 }  // namespace
 
@@ -142,7 +143,7 @@ bool Localizer::try_out(Search& search, std::vector<Pair> pairs, bool subtle) {
                           .judge(found.end.value, *result, found.end.tensor,
                                  at_.window.uncertainty(between), change)
                           .agrees();
-  if (!clears && !is_unconfirmed(found.end.value)) return false;
+  if (!clears && (!is_unconfirmed(found.end.value) || result->size() < kFewestValues)) return false;
   if (clears || !search.best || error < 0.5 * search.best->error)
     search.best = {std::move(pairs), error, clears};
   return clears;

@@ -113,11 +113,14 @@ Diagnosis Diagnoser::conclude(Inquiry& inquiry, const std::vector<Held>& held, b
   if (comparable) fault.evidence = describe_evidence(inquiry);
   if (!held.empty()) {
     fault.cause = held[0].cause;
-    fault.proven = held.size() == 1 && !hypothesis.untested;
+    const bool fits_anyway = hypothesis.fitted && divergence.expected.size() == 1;
+    const bool tested = !hypothesis.untested && !fits_anyway;
+    fault.proven = held.size() == 1 && tested;
+    if (fits_anyway) fault.explanation += "; but one value cannot test that, so give more rows";
     if (held.size() > 1)
       fault.explanation += fmt::format("; but {} fits as well: {}", cause_name(held[1].cause),
                                        held[1].hypothesis.summary);
-    if (!hypothesis.untested) {
+    if (tested) {
       fault.proof = fmt::format("with {}{}, the reference matches here to {}", hypothesis.repair,
                                 hypothesis.fitted ? ", fitted on half of the values" : "",
                                 scientific(held[0].agreement.error));

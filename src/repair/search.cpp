@@ -87,7 +87,10 @@ void Search::offer(Proposal proposal) {
 
 void Search::offer_fitted(const std::function<Proposal(double)>& propose,
                           const std::vector<double>& starts) {
-  if (!wants(propose(starts[0]).kind)) return;
+  // Some number fits any one value. Only `fix` goes on to test it on others.
+  if (!wants(propose(starts[0]).kind) ||
+      (shop.mending == nullptr && span.found.expected.size() == 1))
+    return;
   const std::optional<double> best = least_squares(
       [&](double number) {
         const std::optional<Tensor> result = span.result(propose(number).patch);
