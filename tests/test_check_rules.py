@@ -278,11 +278,11 @@ def test_a_soft_cap_that_fp16_all_but_hides(bench, cap):
 
 
 def test_a_number_that_is_fitted_to_one_value_proves_nothing(bench):
-    def scorer(last):
+    def scorer(curve):
         torch.manual_seed(0)
+        last = Net(lambda _, x: 2 * curve(x))
         return Net(lambda m, x: m.last(m.head(x)), head=nn.Linear(32, 1), last=last).eval()
 
-    result = bench.check(scorer(nn.Softplus()), scorer(nn.Softplus(3)), signal(1, 32))
-    (fault,) = result.faults
-    assert fault.modules == ["last"]
-    assert not (fault.proven and fault.cause in ("scale", "offset")), result.text
+    result = bench.check(scorer(torch.sin), scorer(torch.atan), signal(1, 32))
+    assert faults(result) == [(["last"], "scale", False)]
+    assert "one value cannot test that" in result.text
