@@ -2,26 +2,21 @@
 
     python -m bench.real_dumps [--model ID] [GROUP...]
 
-The engine is the one in testkit/engines.py. Its SGLang dumps are written by SGLang's own hook and
-dumper: see sglang_tools.py. Exits with 1 if a verdict or a place is wrong.
+Caches and quantized products come from the engine in testkit/engines.py, since none that has them
+runs on a CPU. Exits with 1 if a verdict or a place is wrong.
 """
 
 import argparse
-import contextlib
 import copy
-import multiprocessing
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import transformers
 
 import driftline
-from bench import sglang_tools
 from testkit import engines
 from testkit.quantized import quantize
 
@@ -48,12 +43,12 @@ class Cases:
         self.count += 1
         return self.folder / str(self.count)
 
-    def expect(self, label, dump, module=None, stream=None, inputs=None, model=None, **options):
+    def expect(self, label, dump, module=None, inputs=None, **options):
         start = time.perf_counter()
-        result = driftline.check(model or self.model, dump, inputs, threads=1, **options)
+        result = driftline.check(self.model, dump, inputs, threads=1, **options)
         faults = result.data["faults"]
-        found = [(fault["modules"], fault["stream"]) for fault in faults]
-        right = result.exit_code == 0 if module is None else found == [([module], stream)]
+        found = [fault["modules"] for fault in faults]
+        right = result.exit_code == 0 if module is None else found == [[module]]
         self.wrong += not right
         said = [
             f"{f['cause']}{'' if f['proven'] else ' (unproven)'}: {f['summary']}" for f in faults
@@ -64,47 +59,11 @@ class Cases:
         )
         print("" if right else result.text, end="", flush=True)
 
-    def hooked(self, engine, folder, rank=0, ranks=1):
-        from sglang.srt.debug_utils.tensor_dump_forward_hook import register_forward_hook_for_model
-
-        register_forward_hook_for_model(engine, str(folder), None, ranks, rank, 0)
-        return engine
-
-    def served(self, rows=1, **settings):
-        folder = self.new_path()
-        self.hooked(engines.Engine(self.model, **settings), folder).generate(self.prompts[:rows], 3)
+    def served(self, **settings):
+        folder, engine = self.new_path(), engines.Engine(self.model, **settings)
+        with engines.sglang_dump(engine, folder):
+            engine.generate(self.prompts[:1], 3)
         return folder
-
-    def hook(self):
-        self.expect("hook, bf16", self.served(2))
-        for dtype in (torch.float16, torch.float32):
-            self.expect(f"hook, {dtype}", self.served(dtype=dtype))
-        places = dict.fromkeys(["scale", "rope", "position"], "self_attn")
-        for fault, module in (
-            places | {"activation": "mlp.act_fn", "weights": "mlp.down_proj"}
-        ).items():
-            self.expect(f"hook, {fault}", self.served(faults={fault: 11}), f"{LAYER}.{module}")
-
-    def dumper(self):
-        from sglang.srt.debug_utils.dumper import DumperConfig, _Dumper
-
-        for faults in ({}, {"scale": 11}):
-            folder, engine = self.new_path(), engines.Engine(self.model, faults=faults)
-            settings = {
-                "exp_name": "run",
-                "non_intrusive_mode": "all",
-                "enable_output_console": False,
-            }
-            dumper = _Dumper(config=DumperConfig(enable=True, dir=str(folder), **settings))
-            dumper.register_non_intrusive_dumper(engine)
-            for request in ((0, 0, self.prompts[0]), (0, len(self.prompts[0]), [198])):
-                ids = torch.tensor(request[2])
-                dumper.dump("input_ids", ids)
-                dumper.dump("positions", request[1] + torch.arange(len(ids)))
-                engine.step(request)
-                with contextlib.redirect_stdout(None):
-                    dumper.step()
-            self.expect(f"dumper, {faults}", folder, f"{LAYER}.self_attn" if faults else None)
 
     def caches(self):
         forced = engines.edge_llm_golden(self.model, self.prompts, golden := self.new_path(), 4)
@@ -117,11 +76,7 @@ class Cases:
                     engine, self.prompts[:1], self.new_path(), rounds, forced
                 )
                 self.expect(
-                    f"keys and values, {dtype}, {fault}",
-                    dump,
-                    fault and LAYER + module,
-                    None,
-                    golden,
+                    f"keys and values, {dtype}, {fault}", dump, fault and LAYER + module, golden
                 )
 
     def quantized(self):
@@ -138,61 +93,6 @@ class Cases:
                     weights=weights,
                     max_kl=10,
                 )
-
-    def with_even_heads(self):
-        """The same function. An odd count of key heads gets one more, which nothing reads."""
-        config = copy.deepcopy(self.model.config)
-        extra = config.num_key_value_heads % 2
-        config.num_attention_heads += (
-            extra * config.num_attention_heads // config.num_key_value_heads
-        )
-        config.num_key_value_heads += extra
-        model = type(self.model)(config).eval()
-        for name, weight in model.named_parameters():
-            own = self.model.get_parameter(name).data
-            weight.data *= "o_proj" not in name
-            weight.data[tuple(map(slice, own.shape))] = own
-        return model
-
-    def serve_rank(self, model, rank, faults):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"file://{self.folder}/store", rank=rank, world_size=2)
-        for fault in faults:
-            engine = engines.Engine(model, faults={fault: 11}, rank=rank, ranks=2)
-            with driftline.record(engine, self.folder / f"ranks {fault}"):
-                engine.generate(self.prompts[:1], 1)
-
-    def ranks(self):
-        places = {None: None, "no reduce": "self_attn.o_proj", "two reduces": "mlp.down_proj"}
-        places["sharded norm"] = "post_attention_layernorm"
-        fork, model = multiprocessing.get_context("fork"), self.with_even_heads()
-        processes = [
-            fork.Process(target=self.serve_rank, args=(model, rank, places)) for rank in (0, 1)
-        ]
-        for act in ("start", "join"):
-            for process in processes:
-                getattr(process, act)()
-        for fault, module in places.items():
-            dump = self.folder / f"ranks {fault}"
-            self.expect(f"two ranks, {fault}", dump, module and f"{LAYER}.{module}", model=model)
-
-    def eagle(self):
-        reference = engines.eagle3(self.model, draft := self.new_path())
-        [truth] = engines.Engine(self.model).generate(self.prompts[1:], 10)
-        count = self.model.config.num_hidden_layers
-        for label, shift, module in (
-            ("healthy", 0, None),
-            ("activation", 0, "model.midlayer.mlp.act_fn"),
-            ("wrong layer", 1, "model.fc"),
-        ):
-            folder = self.new_path()
-            target = self.hooked(engines.Engine(self.model), folder / "target")
-            drafter = self.hooked(
-                engines.DraftEngine(reference, faults={label: 0}), folder / "draft"
-            )
-            layers = (2, count // 2 - shift, count - 3)
-            engines.speculate(target, drafter, self.prompts[1], [3, 0, 1], layers, truth)
-            self.expect(f"Eagle, {label}", folder, module, "draft", draft=draft)
 
     def recorded(self):
         from transformers.model_debugging_utils import model_addition_debugger_context
@@ -211,13 +111,12 @@ class Cases:
 
 
 def main() -> int:
-    groups = ["hook", "dumper", "caches", "quantized", "ranks", "eagle", "recorded"]
+    groups = ["caches", "quantized", "recorded"]
     parser = argparse.ArgumentParser(description="Check dumps of a pretrained Llama.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("groups", nargs="*", default=groups, help=", ".join(groups))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    sglang_tools.load(engines.Batch)
     with tempfile.TemporaryDirectory() as folder:
         cases = Cases(arguments.model, Path(folder))
         for group in arguments.groups:

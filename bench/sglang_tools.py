@@ -9,8 +9,8 @@ import types
 from pathlib import Path
 
 
-def load(forward_batch: type = types.NoneType) -> None:
-    """After this, `sglang.srt.debug_utils` can be imported. It takes that class for its batches."""
+def load() -> None:
+    """After this, `sglang.srt.debug_utils` can be imported."""
     home = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
     absent = type("Absent", (), {})
     names = {
@@ -19,7 +19,7 @@ def load(forward_batch: type = types.NoneType) -> None:
         ".srt.layers": {},
         ".srt.layers.logits_processor": {"LogitsProcessorOutput": absent},
         ".srt.model_executor.forward_batch_info": {
-            "ForwardBatch": forward_batch,
+            "ForwardBatch": absent,
             "PPProxyTensors": absent,
         },
         ".srt.distributed": {},

@@ -1,7 +1,8 @@
 """A small serving engine in PyTorch, with faults to plant, and the dumps that it can write.
 
 It is built as SGLang's models are, under their names: packed tokens, fused projections, norms that
-hand on the residual, a cache by request, and weights sharded over ranks.
+hand on the residual, and a cache by request. It stands in for what no engine runs on a CPU: FP8 and
+NVFP4 products, and Edge-LLM. For the real servers, see servers/.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import transformers
 from safetensors.torch import save_file
 from torch import nn
@@ -39,29 +39,23 @@ class Batch:
     seq_lens: torch.Tensor
     requests: list  # (name, token count)
     every_logit: bool = False
-    hidden_states: torch.Tensor | None = None
 
 
 @dataclass
 class Settings:
     dtype: torch.dtype = torch.bfloat16
     faults: dict = field(default_factory=dict)  # name: layer
-    rank: int = 0
-    ranks: int = 1
     linear: object = None  # (name, input) -> output, for a quantized checkpoint
 
     def has(self, fault, layer):
         return self.faults.get(fault) in (layer, "all")
 
-    def shard(self, weight, axis=0):
-        return weight.detach().chunk(self.ranks, axis)[self.rank]
-
 
 class Linear(nn.Module):
-    def __init__(self, settings, parts, axis=0):
+    def __init__(self, settings, parts):
         super().__init__()
         self.settings, self.names = settings, list(parts)
-        weight = torch.cat([settings.shard(part.weight, axis) for part in parts.values()])
+        weight = torch.cat([part.weight.detach() for part in parts.values()])
         self.weight = nn.Parameter(weight.to(settings.dtype))
 
     def forward(self, x):
@@ -71,16 +65,15 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, settings, source, shards=1):
+    def __init__(self, settings, source):
         super().__init__()
         self.weight = nn.Parameter(source.weight.detach().to(settings.dtype))
-        self.epsilon, self.shards = source.variance_epsilon, shards
+        self.epsilon = source.variance_epsilon
 
     def forward(self, x, residual=None):
         total = x.float() if residual is None else x.float() + residual.float()
-        parts = total.unflatten(-1, (self.shards, -1))
-        scaled = parts * torch.rsqrt(parts.pow(2).mean(-1, keepdim=True) + self.epsilon)
-        normed = (scaled.flatten(-2) * self.weight).to(x.dtype)
+        scaled = total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + self.epsilon)
+        normed = (scaled * self.weight).to(x.dtype)
         return normed if residual is None else (normed, total.to(x.dtype))
 
 
@@ -129,10 +122,10 @@ class Attention(nn.Module):
         self.settings, self.index = settings, index
         named = {f"model.layers.{index}.self_attn.{n}": m for n, m in source.named_children()}
         self.qkv_proj = Linear(settings, dict(list(named.items())[:3]))
-        self.o_proj = Linear(settings, dict(list(named.items())[3:4]), axis=1)
+        self.o_proj = Linear(settings, dict(list(named.items())[3:4]))
         self.rotary_emb = rotary
         self.attn = Kernel(rotary.size, 1.0 if settings.has("scale", index) else source.scaling)
-        self.widths = [part.out_features // settings.ranks for part in list(named.values())[:3]]
+        self.widths = [part.out_features for part in list(named.values())[:3]]
 
     def forward(self, x, batch):
         q, k, v = self.qkv_proj(x)[0].split(self.widths, -1)
@@ -158,10 +151,10 @@ class Mlp(nn.Module):
         path = f"model.layers.{index}.mlp."
         both = {path + "gate_proj": source.gate_proj, path + "up_proj": source.up_proj}
         self.gate_up_proj = Linear(settings, both)
-        self.down_proj = Linear(settings, {path + "down_proj": source.down_proj}, axis=1)
+        self.down_proj = Linear(settings, {path + "down_proj": source.down_proj})
         wrong = settings.has("activation", index)
         self.act_fn = Gate(functional.relu if wrong else functional.silu)
-        if settings.has("weights", index) and settings.rank == settings.ranks - 1:
+        if settings.has("weights", index):
             self.down_proj.weight.data = self.down_proj.weight.data.roll(1, 1)
 
     def forward(self, x):
@@ -171,25 +164,17 @@ class Mlp(nn.Module):
 class Layer(nn.Module):
     def __init__(self, settings, source, index, rotary):
         super().__init__()
-        self.settings, self.index = settings, index
         self.self_attn = Attention(settings, source.self_attn, index, rotary)
         self.mlp = Mlp(settings, source.mlp, index)
         self.input_layernorm = Norm(settings, source.input_layernorm)
-        shards = settings.ranks if settings.has("sharded norm", index) else 1
-        self.post_attention_layernorm = Norm(settings, source.post_attention_layernorm, shards)
-
-    def reduce(self, x, times=1):
-        for _ in range(times if self.settings.ranks > 1 else 0):
-            dist.all_reduce(x := x.clone())
-        return x
+        self.post_attention_layernorm = Norm(settings, source.post_attention_layernorm)
 
     def forward(self, x, residual, batch):
         x, residual = (
             (self.input_layernorm(x), x) if residual is None else self.input_layernorm(x, residual)
         )
-        x = self.reduce(self.self_attn(x, batch), 1 - self.settings.has("no reduce", self.index))
-        x, residual = self.post_attention_layernorm(x, residual)
-        return self.reduce(self.mlp(x), 1 + self.settings.has("two reduces", self.index)), residual
+        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual)
+        return self.mlp(x), residual
 
 
 class Body(nn.Module):
@@ -203,9 +188,8 @@ class Body(nn.Module):
         self.norm = Norm(settings, source.norm)
 
     def forward(self, input_ids, positions, batch):
-        x, residual, self.states = self.embed_tokens(input_ids), None, []
+        x, residual = self.embed_tokens(input_ids), None
         for layer in self.layers:
-            self.states.append(x if residual is None else x + residual)
             x, residual = layer(x, residual, batch)
         return self.norm(x, residual)[0]
 
@@ -233,91 +217,22 @@ class Engine(nn.Module):
         return [module for module in self.modules() if isinstance(module, Kernel)]
 
     @torch.no_grad()
-    def step(self, *requests, verify=False, hidden_states=None):
+    def step(self, *requests):
         """Each request is (name, first position, tokens)."""
         ids = torch.tensor([token for *_, tokens in requests for token in tokens])
         positions = torch.cat([first + torch.arange(len(t)) for _, first, t in requests])
-        lengths = torch.tensor([first + (0 if verify else len(t)) for _, first, t in requests])
+        lengths = torch.tensor([first + len(t) for _, first, t in requests])
         counts = [(name, len(tokens)) for name, _, tokens in requests]
-        return self(ids, positions, Batch(ids, positions, lengths, counts, verify, hidden_states))
+        return self(ids, positions, Batch(ids, positions, lengths, counts))
 
-    def generate(self, prompts, steps, first_name=0):
+    def generate(self, prompts, steps):
         sequences = [list(tokens) for tokens in prompts]
-        requests = [(first_name + i, 0, tokens) for i, tokens in enumerate(prompts)]
+        requests = [(i, 0, tokens) for i, tokens in enumerate(prompts)]
         for _ in range(steps + 1):
             picks = self.step(*requests).argmax(-1).tolist()
-            requests = [(first_name + i, len(s), [picks[i]]) for i, s in enumerate(sequences)]
+            requests = [(i, len(s), [picks[i]]) for i, s in enumerate(sequences)]
             sequences = [[*s, pick] for s, pick in zip(sequences, picks, strict=True)]
         return sequences
-
-
-class DraftBody(nn.Module):
-    def __init__(self, settings, source):
-        super().__init__()
-        table = source.embed_tokens.weight.detach().to(settings.dtype)
-        self.embed_tokens = nn.Embedding.from_pretrained(table)
-        self.fc = Linear(settings, {"fc": source.fc})
-        self.midlayer = Layer(
-            settings, source.midlayer, 0, Rotary(source.midlayer.self_attn.config)
-        )
-        self.midlayer.hidden_norm = Norm(settings, source.midlayer.hidden_norm)
-        self.norm = Norm(settings, source.norm)
-
-    def forward(self, input_ids, positions, batch):
-        layer, embedded, state = self.midlayer, self.embed_tokens(input_ids), batch.hidden_states
-        if state.size(-1) != embedded.size(-1):
-            state = self.fc(state)[0]
-        x = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(state)], -1)
-        x, residual = layer.post_attention_layernorm(layer.self_attn(x, batch), state)
-        x, self.state = self.norm(layer.mlp(x), residual)
-        return x
-
-
-class DraftEngine(Engine):
-    def __init__(self, reference, **settings):
-        nn.Module.__init__(self)
-        self.model = DraftBody(Settings(**settings), reference.model)
-        self.logits_processor = Logits(Settings(**settings), reference.lm_head)
-
-
-def eagle3(target, folder):
-    """Writes a seeded Eagle-3 checkpoint for `target`, and returns its reference."""
-    from driftline.reference import eagle
-
-    config = target.config.to_dict() | {"num_hidden_layers": 1}
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    sizes = {"fc.weight": (hidden, 3 * hidden), "lm_head.weight": (vocabulary, hidden)}
-    sizes |= {"embed_tokens.weight": (vocabulary, hidden), "midlayer.": ()}
-    torch.manual_seed(2)
-    draft = eagle.Draft(config, {name: torch.empty(size) for name, size in sizes.items()})
-    weights = {name.removeprefix("model."): w for name, w in draft.state_dict().items()}
-    del weights["embed_tokens.weight"]
-    weights = {
-        n: w + (0.3 if "norm" in n else 0.05) * torch.randn_like(w) for n, w in weights.items()
-    }
-    transformers.LlamaConfig(**config).save_pretrained(folder)
-    save_file(weights, folder / "model.safetensors")
-    return eagle.load(str(folder), target, target.config.num_hidden_layers)[0]
-
-
-def speculate(target, draft, tokens, accepted, layers, truth, guesses=3):
-    """Rounds of Eagle. A seeded draft guesses nothing, so round n is given `accepted[n]` tokens of
-    `truth`, the target's own continuation."""
-
-    def features(count):
-        return torch.cat([target.model.states[layer][:count] for layer in layers], -1)
-
-    length = len(tokens)
-    target.step((0, 0, tokens))
-    draft.step((0, 0, truth[1 : length + 1]), hidden_states=features(length))
-    for count in accepted:
-        guessed = [truth[length + 1 + i] ^ (i >= count) for i in range(guesses)]
-        for i, token in enumerate(guessed[:-1]):
-            draft.step((0, length + i, [token]), hidden_states=draft.model.state[-1:])
-        target.step((0, length, [truth[length], *guessed]), verify=True)
-        kept = truth[length + 1 : length + count + 2]
-        draft.step((0, length, kept), hidden_states=features(count + 1))
-        length += count + 1
 
 
 @contextlib.contextmanager

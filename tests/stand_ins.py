@@ -176,7 +176,7 @@ def _edge_llm(path):
 
 
 @makes("llama")
-def _eagle_target(path):
+def _calm_llama(path):
     _save(calm_model(), path)
 
 
@@ -185,16 +185,6 @@ def _quantized_run(path):
     reference = calm_model()
     linear = quantized.quantize(reference, "nvfp4", path.parent / "llama-nvfp4", engines.prompt(40))
     _serve(engines.Engine(reference, linear=linear), path.parent / "nvfp4_dump")
-
-
-@makes("llama-eagle3", "eagle_dump")
-def _speculative_run(path):
-    reference, dump = calm_model(), path.parent / "eagle_dump"
-    target = engines.Engine(reference)
-    draft = engines.DraftEngine(engines.eagle3(reference, path.parent / "llama-eagle3"))
-    [truth] = engines.Engine(reference).generate(PROMPTS[:1], 8)
-    with engines.sglang_dump(target, dump / "target"), engines.sglang_dump(draft, dump / "draft"):
-        engines.speculate(target, draft, PROMPTS[0], [1, 0], (2, 1, 0), truth)
 
 
 @makes("port.py")

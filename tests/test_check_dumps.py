@@ -1,4 +1,7 @@
-"""`check REFERENCE DUMP`: dense dumps, caches alone, quantized engines, Eagle and PyTorch ports."""
+"""`check REFERENCE DUMP`: dense dumps, caches alone, quantized engines and PyTorch ports.
+
+What the real SGLang can write on a CPU is in engines/test_sglang_dumps.py.
+"""
 
 import copy
 
@@ -8,17 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import driftline as api
-from testkit.engines import (
-    DraftEngine,
-    Engine,
-    eagle3,
-    edge_llm_dump,
-    edge_llm_golden,
-    llama,
-    prompt,
-    sglang_dump,
-    speculate,
-)
+from testkit.engines import Engine, edge_llm_dump, edge_llm_golden, llama, prompt, sglang_dump
 from testkit.quantized import FORMATS, quantize
 
 PROMPTS = [prompt(19), prompt(11, seed=2)]
@@ -67,52 +60,12 @@ def test_healthy_sglang_dump_passes(model, tmp_path, dtype):
     assert result.data["outputs"][0]["error"] < 0.05
 
 
-@pytest.mark.parametrize(
-    ("fault", "module", "cause", "step"),
-    [
-        ("scale", "self_attn", "scale", 0),
-        ("rope", "self_attn", "rope", 0),
-        ("position", "self_attn", "position", 1),
-        ("activation", "mlp.act_fn", "activation", 0),
-        ("weights", "mlp.down_proj", "unknown", 0),
-    ],
-)
-def test_fault_in_sglang_dump_is_located(model, tmp_path, fault, module, cause, step):
-    result = check(model, served(model, tmp_path, faults={fault: 1}))
-    found = only_fault(result, f"model.layers.1.{module}", cause, step)
-    assert found["proven"] == (cause != "unknown")
-
-
 def test_independent_faults_are_all_found(model, tmp_path):
     result = check(model, served(model, tmp_path, faults={"scale": "all", "weights": 1}))
     assert [fault["modules"] for fault in result.data["faults"]] == [
         [f"model.layers.{layer}.self_attn" for layer in range(3)],
         ["model.layers.1.mlp.down_proj"],
     ], result.text
-
-
-def test_passes_are_threaded_by_content(model, tmp_path):
-    """A warm-up, two prompts of one length, a prefix that is reused, and a request that ends."""
-    engine, first, second = Engine(model), prompt(9), prompt(9, seed=3)
-    with sglang_dump(engine, tmp_path):
-        engine.generate([prompt(4, seed=9)], 1, first_name=7)
-        engine.step((0, 0, first), (1, 0, second))
-        for kernel in engine.kernels():
-            kernel.cache[2] = kernel.cache[0]
-        engine.step((2, 6, prompt(3, seed=4)))
-        engine.step((1, 9, [5]), (2, 9, [6]))
-        engine.step((2, 10, [8]))
-    result = check(model, tmp_path)
-    assert_passes(result)
-    assert "4 runs" in result.text
-
-
-def test_tokens_with_no_history_are_not_judged(model, tmp_path):
-    served(model, tmp_path, late=False)
-    next(tmp_path.glob("*/Pass00000.pt")).unlink()
-    result = check(model, tmp_path)
-    assert result.exit_code == 3
-    assert "earlier tokens are not in the dump" in result.data["headline"]
 
 
 def test_another_checkpoint_is_inconclusive(model, tmp_path):
@@ -283,45 +236,6 @@ def test_checkpoint_does_not_set_its_own_floor(model, tmp_path, scale):
     assert [module] in [f["modules"] for f in result.data["faults"] if f["cause"] == "quantization"]
 
 
-def speculated(tmp_path, layers=(2, 4, 5), faults=None, name="dump"):
-    model = llama(layers=8)
-    target = Engine(model)
-    draft = DraftEngine(eagle3(model, tmp_path / "draft"), faults=faults or {})
-    [truth] = Engine(model).generate(PROMPTS[1:], 16)
-    folder = tmp_path / name
-    with sglang_dump(target, folder / "target"), sglang_dump(draft, folder / "draft"):
-        speculate(target, draft, PROMPTS[1], [3, 0, 1, 2, 0], layers, truth)
-    return model, folder
-
-
-def test_healthy_eagle_passes_and_reports_acceptance(tmp_path):
-    result = check(*speculated(tmp_path), draft=tmp_path / "draft")
-    assert_passes(result)
-    assert result.data["acceptance"] == [0.75, 0.5, 0.25]
-    assert "draft: judged" in result.text
-
-
-def test_fault_in_the_draft_leaves_the_target_clean(tmp_path, driftline):
-    model, dump = speculated(tmp_path, faults={"activation": 0})
-    result = check(model, dump, draft=tmp_path / "draft")
-    assert only_fault(result, "model.midlayer.mlp.act_fn", "activation")["stream"] == "draft"
-    assert "target is clean" in result.data["headline"]
-    assert "the draft stream was not judged" in check(model, dump).text
-
-    _, healthy = speculated(tmp_path, name="healthy")
-    assert [f["stream"] for f in driftline("compare", healthy, dump).json["faults"]] == ["draft"]
-    one_sided = driftline("compare", healthy / "target", dump)
-    assert one_sided.returncode == 3
-    assert "only the candidate is split into streams" in one_sided.stdout
-
-
-def test_draft_fed_the_wrong_layer_is_named(tmp_path):
-    result = check(*speculated(tmp_path, layers=(2, 3, 5)), draft=tmp_path / "draft")
-    fault = only_fault(result, "model.fc", "layout")
-    assert fault["parameters"] == {"layers": [2, 3, 5], "expected": [2, 4, 5]}
-    assert "fed the wrong target layer" in fault["summary"]
-
-
 @pytest.mark.parametrize("kind", ["Qwen3", "Gemma2", "Mixtral"])
 def test_recorded_generation_passes(tmp_path, kind):
     reference = llama(kind=kind, pad_token_id=0)
@@ -400,15 +314,3 @@ def test_encoder_with_padding(tmp_path):
     with api.record(port, tmp_path / "run"):
         port(input_ids=ids, attention_mask=(ids != 0).long())
     only_fault(check(reference, tmp_path / "run"), "encoder.layer.1.output.dense", "offset")
-
-
-def test_pipeline_stages_join(model, tmp_path):
-    served(model, tmp_path, late=False, faults={"scale": 2})
-    passes = list(tmp_path.glob("*/*.pt"))
-    (stage := tmp_path / "TP0_PP1_Rank1_pid9").mkdir()
-    for path in passes:
-        held = torch.load(path)
-        early = {key for key in held if any(word in key for word in ("embed", ".0.", ".1."))}
-        torch.save({key: held[key] for key in held if key not in early}, stage / path.name)
-        torch.save({key: held[key] for key in held if key in early or "batch" in key}, path)
-    only_fault(check(model, tmp_path), "model.layers.2.self_attn", "scale")
