@@ -38,7 +38,9 @@ class Reference:
         if not isinstance(result, Mapping):
             parts = result if isinstance(result, tuple | list) else [result]
             result = {f"output_{index}": part for index, part in enumerate(parts)}
-        return {k: v for k, v in result.items() if isinstance(v, torch.Tensor) and k != "loss"}
+        found = {k: v for k, v in result.items() if isinstance(v, torch.Tensor) and k != "loss"}
+        # In ONNX an output cannot have an input's name, so Optimum calls it `out_sample`.
+        return {f"out_{k}" if k in inputs else k: v for k, v in found.items()}
 
     def varied(self) -> Tensors:
         """Other inputs of the same shapes: noisy signals, and the tokens in another order."""
