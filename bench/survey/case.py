@@ -86,9 +86,10 @@ def survey(case: Case, root: Path, known: Record | None, note: Callable[..., Non
         faults.plant(reference.module, fault)
         verdict, blamed = _check(reference, port, folder, "faulty")
         note(faulty=verdict, blamed=blamed, right_module=blamed == [fault.module])
-        if port.path.endswith(".onnx") and port.error is not None:
+        fresh_error = _fresh_error if port.path.endswith(".onnx") else writer.fresh_error
+        if fresh_error and port.error is not None:
             note(mending="not mended")
-            note(mending=_mend(reference, port, folder))
+            note(mending=_mend(reference, port, folder, fresh_error))
 
 
 def _status(port: Port) -> str:
@@ -101,16 +102,22 @@ def _status(port: Port) -> str:
     return "differs" if math.isfinite(port.error) or "refuses" not in port.note else "not loaded"
 
 
-def _mend(reference: Reference, port: Port, folder: Path) -> str:
+def _fresh_error(reference: Reference, path: Path) -> float:
+    fresh = reference.varied()
+    return relative_error(reference.run(fresh), onnx_ports.run(path, fresh))
+
+
+def _mend(
+    reference: Reference, port: Port, folder: Path, fresh_error: Callable[[Reference, Path], float]
+) -> str:
     """Judged on the plain engine, and on inputs that `fix` never had."""
-    out, report = folder / "scratch" / "fixed.onnx", folder / "fix.txt"
+    out, report = folder / "scratch" / f"fixed{Path(port.path).suffix}", folder / "fix.txt"
     options = {"tokenizer": reference.tokenizer, "threads": 1, **port.options}
     result = driftline.fix(reference.module, folder / port.path, out, reference.inputs, **options)
     report.write_text(result.text)
     if result.exit_code != 0:
         return "not mended"
-    fresh = reference.varied()
-    error = relative_error(reference.run(fresh), onnx_ports.run(out, fresh))
+    error = fresh_error(reference, out)
     report.write_text(f"{result.text}plain error {error:.1e}\n")
     if error > max(FP32_LIMIT, 2 * (port.error or 0)):
         return "mended wrongly"

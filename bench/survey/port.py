@@ -90,6 +90,8 @@ class Writer:
     reference: Callable[[str, int], Reference]
     # Writes one variant into a folder, and runs it on the plain engine.
     write: Callable[[Reference, str, Path], Port]
+    # For a file that is not ONNX: its error on the plain engine, on inputs that nothing has had.
+    fresh_error: Callable[[Reference, Path], float] | None = None
 
 
 def relative_error(expected: Arrays, actual: Arrays) -> float:

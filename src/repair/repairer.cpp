@@ -304,7 +304,7 @@ bool Repairer::explain(const Divergence& divergence, Diagnosis& finding) {
   if (!observed_.run_span && shop_.mending != nullptr) {
     Facts facts(shop_.reference, divergence);
     add_first_repair(fault,
-                     guess_weight_repairs(facts, observed_, weights_, fault.site.nodes, fault),
+                     guess_weight_repairs(facts, observed_, weights_, divergence.end.name, fault),
                      shop_.mending);
   }
   if (observed_.run_span && !found)

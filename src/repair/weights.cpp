@@ -181,6 +181,41 @@ Repair gguf_repair(const ObservedGraph& observed, const std::string& stored,
   return repair;
 }
 
+Repair divided(const ObservedGraph& observed, std::span<const onnx::StoredWeight* const> all,
+               double by) {
+  Repair repair =
+      repair_for(observed, all.back()->name, fmt::format("those divided by {:.6g}", by));
+  for (const onnx::StoredWeight* stored : all) {
+    std::vector<float> values = Floats(stored->values()).copy();
+    for (float& value : values) value = static_cast<float>(value / by);
+    repair.weights[stored->name] =
+        observed.in_stored_order(stored->name, make_tensor(stored->shape, std::move(values)));
+  }
+  return repair;
+}
+
+// Those that scale the value if all are scaled: its biases, and last the weight of its product.
+std::vector<const onnx::StoredWeight*> weights_behind(const ObservedGraph& observed,
+                                                      const WeightMap& weights,
+                                                      const std::string& value) {
+  const onnx::Flow flow(observed.structure);
+  std::vector<const onnx::StoredWeight*> found;
+  for (const onnx::Node* node = flow.producer(value); node != nullptr;
+       node = flow.producer(node->input(0))) {
+    const auto stored = std::ranges::find_if(weights.stored(), [&](const onnx::StoredWeight& one) {
+      return contains(node->inputs, one.name);
+    });
+    if (stored == weights.stored().end()) {
+      if (onnx::is_data_movement(*node)) continue;
+      break;
+    }
+    found.push_back(&*stored);
+    if (onnx::is_one_of(*node, {"MatMul", "Mul", "Conv", "Gather"})) return found;
+    if (node->op != "Add") break;
+  }
+  return {};
+}
+
 }  // namespace
 
 void try_weights(Search& search) {
@@ -220,36 +255,40 @@ std::optional<Repair> repair_weight(Reference& reference, const ObservedGraph& o
 }
 
 std::vector<Repair> guess_weight_repairs(Facts& facts, const ObservedGraph& observed,
-                                         const WeightMap& weights,
-                                         const std::vector<std::string>& labels,
+                                         const WeightMap& weights, const std::string& end,
                                          const Finding& fault) {
   std::vector<const onnx::StoredWeight*> applied;
-  for (const std::string& label : std::views::reverse(labels)) {
+  for (const std::string& label : std::views::reverse(fault.site.nodes)) {
     for (const onnx::StoredWeight& stored : weights.stored()) {
       if (contains(stored.readers, label)) add_new(applied, {&stored});
     }
   }
   std::vector<Repair> repairs;
   const auto factor = std::ranges::find(fault.parameters, "factor", &Parameter::name);
-  if (fault.cause == Cause::scale && factor != fault.parameters.end() && !applied.empty()) {
-    const double by = factor->values.at(0);
+  if (fault.cause == Cause::scale && factor != fault.parameters.end()) {
+    const auto behind = weights_behind(observed, weights, end);
+    if (!behind.empty()) repairs.push_back(divided(observed, behind, factor->values.at(0)));
     for (const onnx::StoredWeight* stored : applied) {
-      std::vector<float> values = Floats(stored->values()).copy();
-      for (float& value : values) value = static_cast<float>(value / by);
-      repairs.push_back(gguf_repair(observed, stored->name,
-                                    fmt::format("those divided by {:.6g}", by),
-                                    make_tensor(stored->shape, std::move(values))));
+      if (!contains(behind, stored))
+        repairs.push_back(divided(observed, {&stored, 1}, factor->values.at(0)));
     }
   }
-  for (const onnx::StoredWeight* stored : applied) {
-    for (const Given& given : facts.tensors()) {
-      const std::vector<Layout> layouts = layouts_of(weights, *stored, given);
-      if (!given.fixed || layouts.empty() || !is_float(given.tensor.dtype)) continue;
-      const Tensor values = layouts[0].scatter(given.tensor, stored->values());
-      if (!identical(values, stored->values()))
-        repairs.push_back(
-            gguf_repair(observed, stored->name,
-                        "the reference's " + given.name + ", in " + stored->precision(), values));
+  // A weight that differs from its own counterpart comes before any other guess.
+  for (const bool own : {true, false}) {
+    for (const onnx::StoredWeight* stored : applied) {
+      for (const Given& given : facts.tensors()) {
+        const bool paired = std::ranges::any_of(weights.pairs(), [&](const WeightPair& pair) {
+          return pair.stored == stored && pair.value == given.value;
+        });
+        const std::vector<Layout> layouts = layouts_of(weights, *stored, given);
+        if (paired != own || !given.fixed || layouts.empty() || !is_float(given.tensor.dtype))
+          continue;
+        const Tensor values = layouts[0].scatter(given.tensor, stored->values());
+        if (!identical(values, stored->values()))
+          repairs.push_back(
+              gguf_repair(observed, stored->name,
+                          "the reference's " + given.name + ", in " + stored->precision(), values));
+      }
     }
   }
   return repairs;

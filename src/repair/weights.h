@@ -14,9 +14,9 @@ std::optional<Repair> repair_weight(Reference& reference, const ObservedGraph& o
                                     const onnx::Flow& written, const WeightPair& pair);
 
 // For a graph that cannot be run again, so only the next check tries these. Likeliest first.
+// `end` is the candidate's tensor that is wrong.
 std::vector<Repair> guess_weight_repairs(Facts& facts, const ObservedGraph& observed,
-                                         const WeightMap& weights,
-                                         const std::vector<std::string>& labels,
+                                         const WeightMap& weights, const std::string& end,
                                          const Finding& fault);
 
 }  // namespace driftline

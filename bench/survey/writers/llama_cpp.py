@@ -7,6 +7,7 @@ import functools
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -54,9 +55,17 @@ def write(reference: Reference, variant: str, folder: Path) -> Port:
     return decoders.given(port, _run(reference, target, QUANTIZED_LIMIT, folder / "scratch"))
 
 
-def _run(reference: Reference, path: Path, limit: float, scratch: Path) -> Port:
+def fresh_error(reference: Reference, path: Path) -> float:
+    prompt = " ".join(reversed(decoders.PROMPT.split()))
+    inputs = dict(reference.tokenizer(prompt, return_tensors="pt"))
+    return _run(replace(reference, inputs=inputs), path, 0, path.parent, prompt).error
+
+
+def _run(
+    reference: Reference, path: Path, limit: float, scratch: Path, prompt: str = decoders.PROMPT
+) -> Port:
     """llama.cpp's own tool gives the logits of the last token only."""
-    command = ["llama-debug", "-m", path, "-p", decoders.PROMPT, "-t", "1", "-c", "256"]
+    command = ["llama-debug", "-m", path, "-p", prompt, "-t", "1", "-c", "256"]
     command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--save-logits"]
     result = subprocess.run(
         [*command, "--logits-output-dir", scratch], capture_output=True, text=True, errors="replace"
@@ -73,4 +82,4 @@ def _run(reference: Reference, path: Path, limit: float, scratch: Path) -> Port:
     return Port(path.name, error, limit, ["logits"])
 
 
-WRITERS = {"llama-cpp": Writer(lambda: sorted(classes()), VARIANTS, build, write)}
+WRITERS = {"llama-cpp": Writer(lambda: sorted(classes()), VARIANTS, build, write, fresh_error)}
