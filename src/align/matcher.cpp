@@ -72,7 +72,9 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
     const Tensor* tensor = window_.stepper().find(name);
     if (tensor == nullptr || is_float(tensor->dtype) != is_float(expected.dtype)) continue;
     const bool whole = tensor->size() == expected.size();
-    if (!whole && !parts) continue;
+    // A ranking of all experts holds one token's choice somewhere, whichever that was.
+    const bool tells = is_float(expected.dtype) || expected.size() >= kTellingValues;
+    if (!whole && !(parts && tells)) continue;
     std::optional<double> plain;  // the error as it lies, if it has the reference's shape
     for (Layout& layout : whole ? rearrangements(tensor->shape, expected.shape)
                                 : slices(tensor->shape, expected.shape)) {

@@ -9,6 +9,8 @@
 
 namespace driftline {
 
+inline constexpr std::int64_t kTellingValues = 16;  // fewer may agree by chance
+
 // One reading of a candidate tensor as a reference value, ranked on a few samples.
 struct Guess {
   std::string name;

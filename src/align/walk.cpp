@@ -193,7 +193,7 @@ class Walk {
     summary_.matched.emplace(pair.name, Pair{pair.value, pair.name, pair.layout});
     Provenance& state = at_.provenance[pair.value];
     // A few integers can agree by chance, so their level in the candidate is not trusted.
-    const bool telling = is_float(tensor.dtype) && tensor.size() >= 16;
+    const bool telling = is_float(tensor.dtype) && tensor.size() >= kTellingValues;
     state = {.level = telling ? at_.window.flow().value(pair.name).level : state.level};
   }
 
