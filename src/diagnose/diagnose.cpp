@@ -66,13 +66,20 @@ std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
   const auto try_cause = [&](const Suspect& suspect) {
     if (!held.empty() && (suspect.tier != tier || implied.contains(suspect.cause))) return;
     tier = suspect.tier;
-    suspect.propose(inquiry, [&](Hypothesis hypothesis) {
+    const auto test = [&](Hypothesis hypothesis) {
       const auto agreement = inquiry.judge(hypothesis);
       if (!agreement || !agreement->agrees()) return false;
       held.push_back({suspect.cause, std::move(hypothesis), *agreement});
       if (suspect.refines) implied.insert(*suspect.refines);
       return true;
-    });
+    };
+    try {
+      suspect.propose(inquiry, test);
+    } catch (const WorkerLost&) {
+      throw;
+    } catch (const Error&) {
+      return;  // the reference cannot commit this fault here, and the finding stands without it
+    }
   };
   std::ranges::for_each(special, try_cause);
   if (special.empty() || !held.empty()) std::ranges::for_each(kCauses, try_cause);

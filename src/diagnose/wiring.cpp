@@ -32,7 +32,8 @@ void try_crossings(Inquiry& inquiry, const Propose& propose, bool siblings) {
         crossed.operation = graph.values[wanted].producer;
       }
       if (propose(crossed)) return;
-      if (!inquiry.involves(read)) continue;
+      if (!inquiry.involves(read) || element_count(graph.values[read].shape) != tensor.size())
+        continue;
       crossed.change.values[read] = reshaped(inquiry.value(wanted), graph.values[read].shape);
       crossed.other_operation = siblings ? graph.values[read].producer : -1;
       if (propose(crossed)) return;
