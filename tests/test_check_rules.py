@@ -286,3 +286,15 @@ def test_a_number_that_is_fitted_to_one_value_proves_nothing(bench):
     result = bench.check(scorer(torch.sin), scorer(torch.atan), signal(1, 32))
     assert faults(result) == [(["last"], "scale", False)]
     assert "one value cannot test that" in result.text
+
+
+def test_one_score_that_nearly_cancels_is_no_false_alarm(bench):
+    """Each input is all but at right angles to the weight, as with two unrelated embeddings."""
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.head(x), head=nn.Linear(256, 1, bias=False)).eval()
+    port, weight = bench.export(model, signal(1, 256)), model.head.weight.detach()
+    for seed in range(24):
+        x = torch.randn(1, 256, generator=torch.Generator().manual_seed(seed))
+        x -= 0.999 * (x @ weight.T) * weight / weight.square().sum()
+        result = bench.check(model, port, {"x": x})
+        assert result.faults == [], result.text

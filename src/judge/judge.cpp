@@ -8,6 +8,10 @@
 namespace driftline {
 namespace {
 
+// On one value, a sample of noise is under a tenth of its usual size one time in twelve.
+constexpr std::int64_t kFewValues = 8;
+constexpr int kSamplesOfFew = 5;
+
 // Whether a rounded constant of the candidate's can enter at this operation. Any formula may hold
 // a narrow scalar, but only a weight can be quantized, and a residual sum has no constant at all.
 bool takes_constants(const ReferenceGraph& graph, const Operation& operation, double uncertainty) {
@@ -120,9 +124,13 @@ Profile Judge::noise_floor(ValueId value, const Tensor& expected, const Change& 
   };
   try {
     const Change held = gain > 1 ? with_choices_held(replay_, value, change) : change;
-    return profile_error(expected,
-                         reshaped(replay_.disturbed(value, held, disturb, value), expected.shape),
-                         ignored);
+    Profile largest;
+    for (int sample = 0; sample < (expected.size() < kFewValues ? kSamplesOfFew : 1); ++sample) {
+      const Tensor moved = replay_.disturbed(value, held, disturb, value + sample);
+      Profile profile = profile_error(expected, reshaped(moved, expected.shape), ignored);
+      if (sample == 0 || profile.error() > largest.error()) largest = std::move(profile);
+    }
+    return largest;
   } catch (const Error&) {
     return {.disagreeing = 1};  // the noise changed a shape that depends on the data
   }
