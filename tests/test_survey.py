@@ -83,6 +83,13 @@ def test_the_converters_own_defects_get_their_cause_and_no_other(tmp_path):
         assert [(fault["cause"], fault["proven"]) for fault in report["faults"]] == [(cause, True)]
 
 
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_layer_that_rotates_nothing_has_interleaved_weights_too(tmp_path):
+    survey_of(tmp_path, 1, "llama-cpp/smollm3/Q4_K_M")
+    report = json.loads(next(tmp_path.glob("ports/*/*/*/healthy.json")).read_text())
+    assert (report["verdict"], report["warnings"]) == ("pass", [])
+
+
 def test_a_repair_leaves_alone_the_earlier_nodes_that_others_read(tmp_path):
     survey_of(tmp_path, 1, "transformers-torchscript/laguna/*")
     (record,) = records(tmp_path)

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "support/lists.h"
+#include "support/text.h"
 
 namespace driftline {
 namespace {
@@ -60,10 +61,41 @@ std::vector<std::string> labels_of(const std::vector<GgmlNode>& nodes) {
   return labels;
 }
 
-// The width of a head for each node and weight whose channels are interleaved for a rotation.
-std::map<std::variant<int, std::string>, std::int64_t> interleaved(
-    const std::vector<GgmlNode>& nodes) {
-  std::map<std::variant<int, std::string>, std::int64_t> found;
+// The width of a head, by node or by weight.
+using HeadWidths = std::map<std::variant<int, std::string>, std::int64_t>;
+
+bool keeps_channels(const GgmlNode& node) {
+  return node.op == "RESHAPE" || node.op == "ADD" || node.op == "MUL" || node.op == "RMS_NORM";
+}
+
+// The converter interleaves a weight in every layer, also in those that rotate nothing.
+void add_unrotated_layers(const std::vector<GgmlNode>& nodes, HeadWidths& found) {
+  std::map<std::string, std::int64_t> kinds;
+  for (const auto& [item, width] : found) {
+    if (const auto* name = std::get_if<std::string>(&item)) kinds[without_digits(*name)] = width;
+  }
+  HeadWidths added;
+  for (int index = 0; index < std::ssize(nodes); ++index) {
+    const GgmlNode& node = nodes[index];
+    if (node.reads.empty() || found.contains(index)) continue;
+    const auto* weight =
+        node.op == "MUL_MAT" ? std::get_if<std::string>(node.reads.data()) : nullptr;
+    std::int64_t width = 0;
+    if (weight != nullptr && kinds.contains(without_digits(*weight)))
+      width = kinds.at(without_digits(*weight));
+    if (keeps_channels(node) && added.contains(node.reads[0])) width = added.at(node.reads[0]);
+    if (width == 0) continue;
+    added[index] = width;
+    for (const auto& read : node.reads) {
+      if (read.index() == 1) added[read] = width;
+    }
+  }
+  found.merge(added);
+}
+
+// Of each node and weight whose channels are interleaved for a rotation.
+HeadWidths interleaved(const std::vector<GgmlNode>& nodes) {
+  HeadWidths found;
   for (int index = 0; index < std::ssize(nodes); ++index) {
     const GgmlNode& rope = nodes[index];
     if (rope.op != "ROPE" || rope.settings[2] != 0 || rope.settings[1] != rope.shape.back() ||
@@ -73,9 +105,7 @@ std::map<std::variant<int, std::string>, std::int64_t> interleaved(
     for (const int* at = std::get_if<int>(rope.reads.data()); at != nullptr;
          at = std::get_if<int>(nodes[*at].reads.data())) {
       const GgmlNode& node = nodes[*at];
-      if (node.op != "RESHAPE" && node.op != "ADD" && node.op != "MUL" && node.op != "RMS_NORM" &&
-          node.op != "MUL_MAT")
-        break;
+      if (!keeps_channels(node) && node.op != "MUL_MAT") break;
       chain.emplace_back(*at);
       std::ranges::copy_if(node.reads, std::back_inserter(chain),
                            [](const auto& read) { return read.index() == 1; });
@@ -84,6 +114,7 @@ std::map<std::variant<int, std::string>, std::int64_t> interleaved(
       break;
     }
   }
+  add_unrotated_layers(nodes, found);
   return found;
 }
 
@@ -189,7 +220,7 @@ std::unique_ptr<GgmlGraph> ggml_graph(const std::vector<GgmlNode>& nodes, const 
   result->file = stored.mapped->path();
   result->structure.files = {stored.mapped};
   const std::vector<std::string> labels = labels_of(nodes);
-  auto heads = halves ? interleaved(nodes) : decltype(interleaved(nodes))();
+  auto heads = halves ? interleaved(nodes) : HeadWidths();
   std::map<std::string, std::size_t> weights;
   std::string logits = labels.back();
   for (int index = 0; index < std::ssize(nodes); ++index) {
