@@ -298,3 +298,18 @@ def test_one_score_that_nearly_cancels_is_no_false_alarm(bench):
         x -= 0.999 * (x @ weight.T) * weight / weight.square().sum()
         result = bench.check(model, port, {"x": x})
         assert result.faults == [], result.text
+
+
+@pytest.mark.parametrize("margin", [1.0, 1.3])
+def test_a_test_for_a_label_does_not_raise_the_floor(bench, margin):
+    class Loss(nn.Module):
+        def __init__(self, margin):
+            super().__init__()
+            self.margin = margin
+
+        def forward(self, x, labels):
+            return nn.functional.hinge_embedding_loss(3 * x, labels, self.margin, reduction="none")
+
+    inputs = signal(64) | {"labels": signal(64)["x"].flip(0).sign()}
+    result = bench.check(Loss(1.0), bench.export(Loss(margin), inputs, dynamo=True), inputs)
+    assert result.exit_code == (margin != 1), result.text

@@ -11,6 +11,7 @@ namespace {
 // On one value, a sample of noise is under a tenth of its usual size one time in twelve.
 constexpr std::int64_t kFewValues = 8;
 constexpr int kSamplesOfFew = 5;
+constexpr double kLesserNoise = 1.0 / 16;
 
 // Whether a rounded constant of the candidate's can enter at this operation. Any formula may hold
 // a narrow scalar, but only a weight can be quantized, and a residual sum has no constant at all.
@@ -90,7 +91,15 @@ Agreement Judge::judge(ValueId value, const Tensor& expected, const Tensor& cand
     if (!result.agrees() && real.error() < kAboveAnyFloor) {
       floor.noise = noise_floor(value, expected, change, uncertainty, ignored);
       floor.gain = noise_gain(step);
-      if (floor.noise.disagreeing == 0) result = hold_against(real, floor);
+      const Agreement noisy = floor.noise.disagreeing == 0 ? hold_against(real, floor) : result;
+      // An operation that tests for a label or a mask's value jumps at any noise, however small.
+      // Rounding leaves such values alone, so that is no floor.
+      const bool jumps =
+          noisy.agrees() && floor.gain > 1 && real.error() > kLessExact &&
+          kRivalFails *
+                  noise_floor(value, expected, change, uncertainty, ignored, kLesserNoise).error() >
+              floor.noise.error();
+      if (!jumps) result = noisy;
     }
     result.only_padding = result.agrees() && !(everywhere.error() <= kCoarseMargin * real.error());
   }
@@ -113,14 +122,14 @@ std::vector<std::uint8_t> Judge::padded(ValueId value, const Shape& shape) const
 }
 
 Profile Judge::noise_floor(ValueId value, const Tensor& expected, const Change& change,
-                           double uncertainty, const Ignored& ignored) {
+                           double uncertainty, const Ignored& ignored, double share) {
   const ReferenceGraph& graph = replay_.graph();
   const double step = step_for(uncertainty);
   const double gain = noise_gain(step);
   const auto disturb = [&](Step& replayed) {
     const bool coarse = takes_constants(graph, graph.operations[replayed.operation], uncertainty);
-    const double noise = gain * (coarse ? step : kFloatStep);
-    add_noise(graph, {noise, noise, gain * kFloatStep}, replayed);
+    const double noise = share * gain * (coarse ? step : kFloatStep);
+    add_noise(graph, {noise, noise, share * gain * kFloatStep}, replayed);
   };
   try {
     const Change held = gain > 1 ? with_choices_held(replay_, value, change) : change;

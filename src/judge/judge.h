@@ -26,7 +26,7 @@ class Judge {
 
  private:
   Profile noise_floor(ValueId value, const Tensor& expected, const Change& change,
-                      double uncertainty, const Ignored& ignored);
+                      double uncertainty, const Ignored& ignored, double share = 1);
 
   Replay& replay_;
 };
