@@ -10,6 +10,7 @@
 #include "pass/reading.h"
 #include "support/lists.h"
 #include "support/memory.h"
+#include "support/text.h"
 #include "verdict/decide.h"
 
 namespace driftline {
@@ -213,6 +214,11 @@ void StepJudge::add_later(Evidence found) {
   }
   for (const OutputError& output : found.outputs) {
     if (output.total.nans > 0) found.doubt(Cause::no_values, *doubt_values(output));
+    if (!first_input_ && !found.rounds && found.faults.empty() && memory_.blamed.empty() &&
+        output.error() > kMostFloatError)
+      found.doubt(Cause::noise,
+                  fmt::format("no fault found, yet {} is {} off in fp32 on a later input",
+                              output.name, scientific(output.error())));
   }
   if (!first_input_) found.charts.steps.clear();
   found.outputs.clear();
