@@ -64,16 +64,21 @@ class Sample(torch.nn.Module):
         return tuple(pytree.tree_leaves(self.inner(*arguments, **keywords)))
 
 
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)  # some samples draw their settings from it
+
+
 def operator(name: str, seed: int) -> Reference:
     info = OPERATORS[name]
-    torch.manual_seed(seed)
+    _seed(seed)
     samples = info.sample_inputs("cpu", torch.float32, set_seed=False)
     return _choose((Sample(_Call(info.op), (s.input, *s.args), s.kwargs) for s in samples), seed)
 
 
 def module(name: str, seed: int) -> Reference:
     info = MODULES[name]
-    torch.manual_seed(seed)
+    _seed(seed)
     samples = []
     for sample in info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=False, training=False
@@ -111,7 +116,7 @@ def _choose(samples: Iterable[Sample], seed: int) -> Reference:
 
 def _run_seeded(reference: Reference, seed: int) -> Arrays:
     """PyTorch's samples reset the seed before a random operator, which would hide that it is."""
-    torch.manual_seed(seed)
+    _seed(seed)
     with mock.patch.object(torch, "manual_seed"):
         return reference.run()
 
