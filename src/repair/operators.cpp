@@ -18,6 +18,7 @@ namespace {
 using onnx::Patch;
 
 constexpr std::size_t kMostPlaces = 10;
+constexpr std::size_t kMostStarts = 3;
 
 struct Function {
   std::string name;
@@ -137,6 +138,7 @@ void try_functions(Search& search) {
     for (const std::string& value : places) {
       // In place of the nodes that make it from an earlier value, the furthest first.
       const std::vector<std::string> sources = span.sources_of(value);
+      std::size_t tried = 0;
       for (const std::string& source : std::views::reverse(sources)) {
         const Tensor* input = span.tensor(source);
         if (input == nullptr || input->shape != span.tensor(value)->shape ||
@@ -149,7 +151,7 @@ void try_functions(Search& search) {
         Proposal proposal{Cause::operation, function.name, maker.label(), old, function.name};
         proposal.patch.results[value] = function.add(proposal.patch, source);
         search.offer(std::move(proposal));
-        break;
+        if (++tried == kMostStarts) break;
       }
       Proposal proposal = insertion(span, value, "add " + function.name, function.name);
       insert_at(span, value, proposal.patch,

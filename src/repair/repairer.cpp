@@ -222,7 +222,8 @@ void Repairer::adopt(const Search::Found& found, bool replaces, Finding& fault) 
     repair.patches.push_back(edit.patch);
   }
   if (replaces) {
-    fault.cause = first.cause;
+    // An attribute of fused experts that mends a router proves that cause.
+    if (fault.cause != Cause::routing || first.cause != Cause::attribute) fault.cause = first.cause;
     fault.proven = true;
     fault.summary = fmt::format("the graph has {}; {} matches", first.before,
                                 first.after == "none" ? "without that it" : first.after);

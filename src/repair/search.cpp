@@ -87,10 +87,8 @@ void Search::offer(Proposal proposal) {
 
 void Search::offer_fitted(const std::function<Proposal(double)>& propose,
                           const std::vector<double>& starts) {
-  // Some number fits any one value. Only `fix` goes on to test it on others.
-  if (!wants(propose(starts[0]).kind) ||
-      (shop.mending == nullptr && span.found.expected.size() == 1))
-    return;
+  // Some number fits any one value.
+  if (!wants(propose(starts[0]).kind) || span.found.expected.size() == 1) return;
   const std::optional<double> best = least_squares(
       [&](double number) {
         const std::optional<Tensor> result = span.result(propose(number).patch);
