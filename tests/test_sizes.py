@@ -1,6 +1,7 @@
 """Models that take no tokens: other sizes of their axes, and outputs as their users read them."""
 
 import json
+import runpy
 
 import onnx
 import pytest
@@ -78,3 +79,44 @@ def test_an_exporters_folder_is_taken_by_its_content(bench, names):
     result = api.check(mlp(), folder, signal(), threads=1)
     assert result.exit_code == 0, result.text
     assert (f"checked {names[0]}.onnx, and not" in result.text) == (len(names) > 1)
+
+
+class Bag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(90, 8)
+
+    def forward(self, items):
+        return self.table(items).sum(1) / int(items.shape[1])
+
+
+class TextBag(Bag):
+    def forward(self, input_ids):
+        return super().forward(input_ids)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Bag, "items"), (TextBag, "input_ids")])
+def test_a_baked_length_is_found_where_the_inputs_are_integers(bench, kind, name):
+    inputs = {name: torch.randint(90, (2, 16), generator=torch.Generator().manual_seed(0))}
+    port = bench.export(kind(), inputs, dynamic_axes={name: {0: "rows", 1: "length"}})
+    result = bench.check(kind(), port, inputs)
+    assert [fault.cause for fault in result.faults] == ["traced-shape"], result.text
+
+
+def test_a_sweep_does_not_repeat_the_references_examples(bench):
+    """Its length is baked in only from 40 tokens on, which no size of the examples reaches."""
+    (bench.folder / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Embedding):\n"
+        "    def forward(self, input_ids):\n"
+        "        return super().forward(input_ids) * (1 if input_ids.shape[1] < 40 else 2)\n"
+        "def build():\n"
+        "    torch.manual_seed(0)\n"
+        "    return Net(90, 8), torch.arange(16).view(2, 8)\n"
+    )
+    model, ids = runpy.run_path(str(bench.folder / "net.py"))["build"]()
+    axes = {"input_ids": {0: "rows", 1: "length"}}
+    port, _ = bench.save(bench.export(model, {"input_ids": ids}, dynamic_axes=axes), {})
+    result = api.check(f"{bench.folder}/net.py:build", port, sweep=True, threads=1)
+    assert [fault["input"] for fault in result.data["faults"]] == ["40 tokens"], result.text

@@ -98,10 +98,13 @@ int PartCheck::steps() const {
       engine_->has_cache(inputs_) ? std::max(kUsualSteps, inputs_.held_back) : 0);
 }
 
+// In a module of the user's own, what looks like tokens may be a graph's edges or a list of items.
 // Under a memory limit each pass may read all the weights again, so that takes --sweep.
 bool PartCheck::tries_sizes() const {
-  return inputs_.added == 0 && inputs_.states.empty() && part_.stream.empty() && !staged_ &&
-         (request_.memory == 0 || request_.sweep) && has_dynamic_axes(engine_->signature());
+  const bool own = reference_.config().empty() && !engine_->has_cache(inputs_);
+  return (inputs_.added == 0 || own) && inputs_.states.empty() && part_.stream.empty() &&
+         !staged_ && (request_.memory == 0 || request_.sweep) &&
+         has_dynamic_axes(engine_->signature());
 }
 
 PreparedInputs PartCheck::prepare(const InputSources& sources, std::size_t turn, int block) {
@@ -223,11 +226,12 @@ void PartCheck::judge_first(const InputSources& sources) {
   // A repair is qualified on values and lengths that it was not found on.
   const bool qualifies = request_.mending && request_.mending->round > 0 && !staged_;
   if (qualifies) try_other_values(*generation_, inputs_, decoding.steps, request_.mending->round);
-  if (tries_sizes()) {
-    sweep_sizes(*generation_, inputs_, request_.sweep);
-  } else if (request_.sweep) {
+  if (tries_sizes()) sweep_sizes(*generation_, inputs_, request_.sweep);
+  const bool tries_texts =
+      !tries_sizes() || (inputs_.feeds.contains("input_ids") && evidence_.faults.empty());
+  if (tries_texts && request_.sweep) {
     sweep(*generation_, sources, inputs_);
-  } else if (qualifies || !is_cpu(request_.engine.provider)) {
+  } else if (tries_texts && (qualifies || !is_cpu(request_.engine.provider))) {
     sweep_remainders(*generation_, sources, inputs_);
   }
   judge_real_mode(*generation_, [&] {

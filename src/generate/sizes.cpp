@@ -192,14 +192,20 @@ void sweep_sizes(Generation& generation, const PreparedInputs& first, bool many)
   for (const DynamicAxis& axis :
        dynamic_axes(generation.session().engine.signature(), first.feeds)) {
     bool tried = false;
-    for (const std::int64_t size : other_sizes(axis.size, many, mends)) {
-      if (!evidence.faults.empty() || !evidence.doubts.empty()) return;
+    const auto try_size = [&](std::int64_t size) {
       show_progress("trying other sizes");
       TensorMap feeds = first.feeds;
       for (const auto& [name, place] : axis.places)
         feeds[name] = with_size(feeds[name], place, size);
       tried |= attempt(generation, feeds);
+    };
+    const Shape sizes = other_sizes(axis.size, many, mends);
+    for (const std::int64_t size : sizes) {
+      if (!evidence.faults.empty() || !evidence.doubts.empty()) return;
+      try_size(size);
     }
+    // Another input may hold indices into this axis, so that it can only grow.
+    if (!tried && !contains(sizes, axis.size + 1)) try_size(axis.size + 1);
     if (!tried)
       evidence.coverage.unexercised.push_back("other sizes of axis " + axis.label +
                                               " (the reference refused those tried)");

@@ -16,6 +16,12 @@ from driftline.reference.loading import Model, parameters_of
 from driftline.reference.samples import Slot
 
 Signature = list[dict[str, Any]]
+_READ_PAIRS = (
+    "SequenceClassification",
+    "QuestionAnswering",
+    "MultipleChoice",
+    "SentencePrediction",
+)
 _ENCODED = ("encoder_hidden_states", "encoder_outputs", "encoder_output", "encoder_hidden_state")
 _BY_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 # What a decoder that was exported alone calls the arguments of the whole model.
@@ -107,7 +113,7 @@ def prepare(
 ) -> Inputs:
     """`signature` lists the candidate's inputs; with none, the reference gets its usual ones."""
     names = _argument_names(model)
-    if not given and not media and model.examples is not None:
+    if not given and not media and not media.lengths and model.examples is not None:
         given = _examples(model.examples, names)
     if signature is None:
         slots = [Slot(name, t.dtype, list(t.shape)) for name, t in given.items()]
@@ -141,6 +147,10 @@ def prepare(
     keeps = bool(caches) or convention.pads_left
     inputs.waiting = _hold_back(model, media, tokens, made) if keeps else []
     inputs.notes += samples.complete(model, wanted, made, media)
+    if _lacks_segments(model, names, bound):
+        inputs.notes.append(
+            "the candidate takes no token_type_ids, so it is right only on single texts, not pairs"
+        )
     if encodes:
         _encode(model, made)
     if _can_split(model, made, bound, convention):
@@ -163,6 +173,12 @@ def prepare(
         if slot.name in names and model.config is None
     }
     return inputs
+
+
+def _lacks_segments(model: Model, names: list[str], bound: dict[str, Slot]) -> bool:
+    pairs = type(model.module).__name__.endswith(_READ_PAIRS)
+    unfed = "token_type_ids" in names and "token_type_ids" not in bound
+    return pairs and unfed and model.setting("type_vocab_size", 0) > 1
 
 
 def _token_slot(slots: list[Slot]) -> Slot | None:

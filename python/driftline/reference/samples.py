@@ -115,7 +115,9 @@ def complete(
                 model, name, own, rows, _sound_shape(model, name, slot), generator
             )
         else:
-            made[name] = _noise(model, name, slot, rows, generator)
+            made[name] = _noise(
+                model, name, slot, rows, max(sources.lengths, default=_TOKENS), generator
+            )
     for flag in (flag for flag, items in unused.items() if items):
         raise Error(
             f"the model has no input for {flag}",
@@ -231,11 +233,11 @@ def _sound_shape(model: Model, name: str, slot: Slot) -> list[int]:
 
 
 def _noise(
-    model: Model, name: str, slot: Slot, rows: int, generator: torch.Generator
+    model: Model, name: str, slot: Slot, rows: int, length: int, generator: torch.Generator
 ) -> torch.Tensor:
     usual = model.usage.shapes.get(name)
     if slot.shape is not None and (usual is None or len(usual) + 1 != len(slot.shape)):
-        usual = [64 if len(slot.shape) >= 4 else _TOKENS] * (len(slot.shape) - 1)
+        usual = [64 if len(slot.shape) >= 4 else length] * (len(slot.shape) - 1)
     if usual is None:
         raise Error(f"cannot tell the shape of input `{slot.name}`", help="pass --inputs FILE")
     sizes = [] if slot.shape == [] else [rows, *usual]
