@@ -65,7 +65,9 @@ std::string name_of(Inquiry& inquiry, const Curve& curve) {
     };
     if (std::ranges::all_of(sample_positions(in.size(), 512), fits)) return function.name;
   }
-  return inquiry.graph.producer(curve.out)->name;
+  const Operation& last = *inquiry.graph.producer(curve.out);
+  const auto slope = last.number("negative_slope");
+  return slope ? fmt::format("leaky ReLU with slope {:.3g}", *slope) : last.name;
 }
 
 // Far from zero, several functions agree to within rounding; the closest is the one to name.

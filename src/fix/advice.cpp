@@ -24,8 +24,8 @@ std::string upstream_advice(const Finding& fault) {
     case Cause::attribute:
     case Cause::operation:
       return fmt::format(
-          "the exporter mistranslates {}{}; try the other one (dynamo=True or False), or a newer "
-          "opset",
+          "check that {}{} is what was exported; if so, try the other exporter (dynamo=True or "
+          "False), or a newer opset",
           fault.site.operation, line);
     case Cause::weights:
       return "export from the reference's checkpoint and revision, and check the converter's "

@@ -105,6 +105,11 @@ void drop_echoes(const std::vector<std::vector<int>>& spans, std::vector<Diagnos
                 !contains(spans[other], findings[i].operation) &&
                 findings[other].operation < findings[i].operation &&
                 findings[other].fault.error > kPlainlyWrong;
+      // An edit of one node that changes its shape also mends what broadcasts its result.
+      const Finding& mended = findings[other].fault;
+      const Finding& fault = findings[i].fault;
+      echoes |= other < i && mended.proven && !mended.repairs.empty() && fault.repairs.empty() &&
+                mended.site.node == fault.site.node && mended.site.source == fault.site.source;
     }
     if (!echoes) kept.push_back(findings[i]);
   }

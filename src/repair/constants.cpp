@@ -37,6 +37,8 @@ Proposal with_constant(const std::vector<Place>& places, const Tensor& old,
   Proposal proposal{
       Cause::constant, fmt::format("{} input {} of {}", node.op, places[0].input, places.size()),
       node.label(), fmt::format("{} with {}", node.op, numbers_text(old)), numbers_text(made)};
+  if (node.op.starts_with("Reduce"))
+    proposal.before = fmt::format("{} with axes {}", node.op, numbers_text(old));
   if (node.op == "Dropout") {
     proposal.cause = Cause::training_mode;
     proposal.before = "Dropout in training mode";

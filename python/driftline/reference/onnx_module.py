@@ -82,7 +82,8 @@ class OnnxModule(nn.Module):
             raise Error(
                 f"an ONNX reference cannot hold {node.op_type} nodes",
                 where=path,
-                help="use the PyTorch model, or an export that is not optimised or quantized",
+                help="the reference comes before the candidate; give the PyTorch model, or an "
+                "export that is not optimised or quantized",
             )
         attributes: dict[str, Any] = {"opset": opset, "outputs": len(node.output)}
         for attribute in node.attribute:
