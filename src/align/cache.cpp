@@ -215,6 +215,8 @@ class Finder {
       mapping.source[i] = form.layout.position(i);
     taken_[mapping.output].insert(mapping.source.begin(), mapping.source.end());
     mapping.confirmed = form.error <= kResembles || !state.kind.grows;
+    if (!mapping.confirmed)
+      fit_channels(mapping, results_.at(mapping.output), state.tensor, tokens_);
     return std::move(mapping);
   }
 
