@@ -313,3 +313,14 @@ def test_a_test_for_a_label_does_not_raise_the_floor(bench, margin):
     inputs = signal(64) | {"labels": signal(64)["x"].flip(0).sign()}
     result = bench.check(Loss(1.0), bench.export(Loss(margin), inputs, dynamo=True), inputs)
     assert result.exit_code == (margin != 1), result.text
+
+
+def test_equal_scores_may_be_ranked_in_any_order(bench):
+    def ranked(m, x):
+        best = m.score(x)[..., 0].mul(4).round().topk(19).indices
+        return m.head(x.gather(1, best[..., None].expand(-1, -1, 32))).sum(1)
+
+    torch.manual_seed(0)
+    model = Net(ranked, score=nn.Linear(32, 1), head=nn.Linear(32, 4)).eval()
+    result = bench.check(model, model, signal())
+    assert result.exit_code == 0, result.text

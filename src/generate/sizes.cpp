@@ -204,8 +204,8 @@ void sweep_sizes(Generation& generation, const PreparedInputs& first, bool many)
       if (!evidence.faults.empty() || !evidence.doubts.empty()) return;
       try_size(size);
     }
-    // Another input may hold indices into this axis, so that it can only grow.
-    if (!tried && !contains(sizes, axis.size + 1)) try_size(axis.size + 1);
+    // A table of integers, such as a graph's edges, may index this axis, so that it can only grow.
+    if (!tried && first.added > 0 && !contains(sizes, axis.size + 1)) try_size(axis.size + 1);
     if (!tried)
       evidence.coverage.unexercised.push_back("other sizes of axis " + axis.label +
                                               " (the reference refused those tried)");

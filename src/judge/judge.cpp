@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "driftline/drift.h"
 
@@ -62,13 +63,42 @@ Agreement judge_exactly(const Tensor& expected, const Tensor& candidate,
   return {drift.relative_l2(), 0, HUGE_VAL};
 }
 
+// Whether both are positions of the same scores, each taken once. Equal scores have no set order.
+bool ranks_alike(Replay& replay, ValueId value, const Tensor& expected, const Tensor& candidate,
+                 const Change& change) {
+  const Operation* ranking = replay.graph().producer(value);
+  if (ranking == nullptr || !ranking->is({"topk", "sort", "argsort"}) || expected.shape.empty())
+    return false;
+  const std::optional<Tensor> scores = replay.attempt(ranking->inputs.at(0), change);
+  if (!scores) return false;
+  const auto rank = std::ssize(expected.shape);
+  const auto axis = (static_cast<std::int64_t>(ranking->number("dim").value_or(-1)) + rank) % rank;
+  const std::int64_t inner = row_major_strides(expected.shape)[axis];
+  const std::int64_t length = scores->shape[axis];
+  std::set<std::int64_t> taken;
+  for (std::int64_t i = 0; i < expected.size(); ++i) {
+    const auto place = [&](const Tensor& ranked) {
+      const std::int64_t line = i / inner / expected.shape[axis];
+      return (((line * length) + static_cast<std::int64_t>(ranked.at(i))) * inner) + (i % inner);
+    };
+    if (!(candidate.at(i) >= 0 && candidate.at(i) < static_cast<double>(length)) ||
+        scores->at(place(candidate)) != scores->at(place(expected)) ||
+        !taken.insert(place(candidate)).second)
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Agreement Judge::judge(ValueId value, const Tensor& expected, const Tensor& candidate,
                        double uncertainty, const Change& change) {
   if (expected.size() != candidate.size()) return {1, 0, HUGE_VAL};
-  if (!is_float(expected.dtype))
-    return judge_exactly(expected, candidate, padded(value, expected.shape));
+  if (!is_float(expected.dtype)) {
+    const Agreement exact = judge_exactly(expected, candidate, padded(value, expected.shape));
+    return !exact.agrees() && ranks_alike(replay_, value, expected, candidate, change) ? Agreement()
+                                                                                       : exact;
+  }
   const ReferenceGraph& graph = replay_.graph();
   const Operation* made_by = graph.producer(value);
   const double float_floor =
