@@ -13,6 +13,11 @@ constexpr int kSamples = 64;
 constexpr std::size_t kMostJudged = 3;
 constexpr double kFar = 1e9;
 
+// After a gross fault nothing is close, and the order of the names is the better guide.
+double place_of(const Layout& layout, double distance) {
+  return distance < kRankedByValue ? distance : static_cast<double>(layout.shape.size());
+}
+
 double sample_error(std::span<const double> ref, std::span<const double> got, bool masked) {
   double error = 0;
   double norm = 0;
@@ -66,15 +71,15 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
   std::ranges::transform(positions, ref.begin(),
                          [&](std::int64_t position) { return expected.at(position); });
   const std::int64_t block = is_float(expected.dtype) ? block_of(expected.shape) : 0;
+  // A ranking of all experts holds one token's choice somewhere, whichever that was.
+  parts &= is_float(expected.dtype) || expected.size() >= kTellingValues;
   std::multimap<double, Guess> ranked;
   std::vector<double> got(positions.size());
   for (const std::string& name : names) {
     const Tensor* tensor = window_.stepper().find(name);
     if (tensor == nullptr || is_float(tensor->dtype) != is_float(expected.dtype)) continue;
     const bool whole = tensor->size() == expected.size();
-    // A ranking of all experts holds one token's choice somewhere, whichever that was.
-    const bool tells = is_float(expected.dtype) || expected.size() >= kTellingValues;
-    if (!whole && !(parts && tells)) continue;
+    if (!whole && !parts) continue;
     std::optional<double> plain;  // the error as it lies, if it has the reference's shape
     for (Layout& layout : whole ? rearrangements(tensor->shape, expected.shape)
                                 : slices(tensor->shape, expected.shape)) {
@@ -84,20 +89,16 @@ std::vector<Guess> Matcher::guesses(ValueId value, const Tensor& expected,
         });
         return sample_error(ref, got, graph_.values[value].feeds_softmax);
       };
-      // After a gross fault nothing is close, and the order of `names` is the better guide.
-      const auto rank = [&](double distance) {
-        return distance < kRankedByValue ? distance : static_cast<double>(layout.shape.size());
-      };
       if (block > 0) {
         const double unsorted = error(true);
-        ranked.emplace(rank(unsorted), Guess{name, layout, unsorted, true});
+        ranked.emplace(place_of(layout, unsorted), Guess{name, layout, unsorted, true});
       }
       const double as_it_is = error(false);
       if (!plain && tensor->shape == expected.shape) plain = as_it_is;
       // Where values barely vary along two axes, exchanging them may come a little closer by
       // chance.
-      const double place =
-          rank(plain && kRivalFails * as_it_is > *plain ? std::max(*plain, as_it_is) : as_it_is);
+      const double place = place_of(
+          layout, plain && kRivalFails * as_it_is > *plain ? std::max(*plain, as_it_is) : as_it_is);
       ranked.emplace(place, Guess{name, std::move(layout), as_it_is});
     }
   }
