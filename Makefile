@@ -90,8 +90,8 @@ wheel: $(VENV)/.created
 	$(PIP) wheel --no-deps --wheel-dir dist .
 
 bench: build $(VENV)/.run $(VENV)/.test $(VENV)/.bench $(LLAMA_CPP) build/survey/llama-cpp \
-    build/survey/optimum
-	for script in compare_speed check_speed fix_speed real_models engine_bugs \
+    build/survey/optimum build/sglang
+	for script in compare_speed check_speed fix_speed live_speed real_models engine_bugs \
 	    convert_speed bench_ties tune_models tune_peers tune_tasks large_model; do \
 	  $(CHECKOUT) $(VENV)/bin/python -m bench.$$script --driftline $(VENV)/bin/driftline || exit; done
 
