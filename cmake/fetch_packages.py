@@ -4,6 +4,7 @@ python cmake/fetch_packages.py PREFIX SPEC...
 """
 
 import asyncio
+import os
 import shutil
 import sys
 import tempfile
@@ -28,3 +29,5 @@ async def fetch(prefix: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(fetch(Path(sys.argv[1]), sys.argv[2:]))
+    # rattler's threads cannot be stopped, and may crash an interpreter that is shutting down.
+    os._exit(0)

@@ -4,6 +4,7 @@ python scripts/install_program.py PREFIX SPEC...
 """
 
 import asyncio
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -22,3 +23,5 @@ async def main(prefix: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1]).absolute(), sys.argv[2:]))
+    # rattler's threads cannot be stopped, and may crash an interpreter that is shutting down.
+    os._exit(0)
