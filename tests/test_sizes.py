@@ -6,10 +6,11 @@ import runpy
 import onnx
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import driftline as api
-from ports import Net, faults, mlp, signal
+from ports import Net, faults, llama, mlp, signal, tokens
 
 AXES = {"x": {0: "rows", 2: "height", 3: "width"}}
 
@@ -120,3 +121,23 @@ def test_a_sweep_does_not_repeat_the_references_examples(bench):
     port, _ = bench.save(bench.export(model, {"input_ids": ids}, dynamic_axes=axes), {})
     result = api.check(f"{bench.folder}/net.py:build", port, sweep=True, threads=1)
     assert [fault["input"] for fault in result.data["faults"]] == ["40 tokens"], result.text
+
+
+def test_a_length_that_was_not_varied_is_listed(bench):
+    axes = {name: {0: "rows", 1: "length"} for name in tokens()}
+    port = bench.export(llama(), tokens(), dynamic_axes=axes)
+    for sweep in (False, True):
+        result = bench.check(llama(), port, tokens(), sweep=sweep)
+        assert result.exit_code == 0, result.text
+        assert ("other lengths, which --sweep tries" in result.coverage.unexercised) != sweep
+
+
+@pytest.mark.parametrize("segments", [False, True])
+def test_a_classifier_that_cannot_take_pairs_is_noted(bench, segments):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, vocab_size=96)
+    model = transformers.BertForSequenceClassification(config).eval()
+    inputs = tokens() | ({"token_type_ids": tokens()["input_ids"] % 2} if segments else {})
+    result = bench.check(model, model, inputs)
+    assert result.exit_code == 0, result.text
+    assert any("right only on single texts" in note for note in result.notes) != segments

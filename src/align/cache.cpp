@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
-#include <unordered_set>
 
 #include "align/layout.h"
 #include "judge/margins.h"
@@ -197,7 +196,7 @@ class Finder {
         if (layouts.empty() && joined_.contains(element_count(row)))
           layouts = slices(row, reading.ref().rest);
         for (const Layout& layout : layouts) {
-          if (taken_[output].contains(layout.offset)) continue;
+          if (is_taken(output, layout.offset)) continue;
           const double error = reading.sampled_error(
               candidate, state.tensor, [&](std::int64_t other) { return layout.position(other); });
           if (!best || (error < kUnrelated && error < 0.9 * best->error))
@@ -213,14 +212,21 @@ class Finder {
     mapping.source.resize(element_count(Rows(state.tensor.shape, state.kind.axis).rest));
     for (std::int64_t i = 0; i < std::ssize(mapping.source); ++i)
       mapping.source[i] = form.layout.position(i);
-    taken_[mapping.output].insert(mapping.source.begin(), mapping.source.end());
+    std::vector<bool>& taken = taken_[mapping.output];
+    for (const std::int64_t position : mapping.source) {
+      if (position >= std::ssize(taken)) taken.resize(position + 1);
+      taken[position] = true;
+    }
     mapping.confirmed = form.error <= kResembles || !state.kind.grows;
-    if (!mapping.confirmed)
-      fit_channels(mapping, results_.at(mapping.output), state.tensor, tokens_);
     return std::move(mapping);
   }
 
  private:
+  bool is_taken(const std::string& output, std::int64_t position) {
+    const std::vector<bool>& taken = taken_[output];
+    return position < std::ssize(taken) && taken[position];
+  }
+
   // The reference's own axis, counted from the end, comes first.
   [[nodiscard]] std::vector<int> axes(const ReferenceState& state,
                                       const std::string& output) const {
@@ -239,7 +245,7 @@ class Finder {
   const std::map<std::string, int>& likely_;
   const Tokens& tokens_;
   std::set<std::int64_t> joined_;  // the sizes of a row that holds two states
-  std::map<std::string, std::unordered_set<std::int64_t>> taken_;  // positions, by output
+  std::map<std::string, std::vector<bool>> taken_;  // positions in a row, by output
 };
 
 // The free outputs in order, with the one that has the state's very name first.

@@ -13,7 +13,6 @@ namespace {
 constexpr std::size_t kOptionsEach = 5;
 constexpr std::size_t kOptionsPaired = 4;
 constexpr std::size_t kMostValues = 48;
-constexpr std::int64_t kFewestValues = 4;  // on fewer, any stand-in may lessen an error by chance
 
 }  // namespace
 

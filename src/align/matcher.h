@@ -9,8 +9,6 @@
 
 namespace driftline {
 
-inline constexpr std::int64_t kTellingValues = 16;  // fewer may agree by chance
-
 // One reading of a candidate tensor as a reference value, ranked on a few samples.
 struct Guess {
   std::string name;

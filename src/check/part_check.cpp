@@ -298,6 +298,9 @@ void PartCheck::list_unreached() {
   if (!inputs_.token_masks.empty() && !request_.sweep && !engine_->traits().serves &&
       std::ranges::none_of(inputs_.token_masks, pads))
     unexercised.emplace_back("padding");
+  if (inputs_.added > 0 && inputs_.split == 0 && steps() == 0 && !request_.sweep &&
+      evidence_.coverage.trials == 0 && has_dynamic_axes(engine_->signature()))
+    unexercised.emplace_back("other lengths, which --sweep tries");
   const auto tokens = static_cast<double>(generation_->longest());
   for (const auto& [key, limit] : reference_.config()) {
     if (is_length_switch(key) && tokens > 0 && limit >= tokens)

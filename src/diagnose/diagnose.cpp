@@ -62,6 +62,7 @@ std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
                                                 std::span<const Suspect> special) {
   std::vector<Held> held;
   std::set<Cause> implied;
+  std::set<Cause> untried;
   int tier = 0;
   const auto try_cause = [&](const Suspect& suspect) {
     if (!held.empty() && (suspect.tier != tier || implied.contains(suspect.cause))) return;
@@ -77,8 +78,9 @@ std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
       suspect.propose(inquiry, test);
     } catch (const WorkerLost&) {
       throw;
-    } catch (const Error&) {
-      return;  // the reference cannot commit this fault here, and the finding stands without it
+    } catch (const Error& error) {
+      if (std::getenv("DBG")) fmt::print(stderr, "UNTRIED {} {}\n", cause_name(suspect.cause), error.one_line());
+      untried.insert(suspect.cause);  // the finding stands without it, but no proof does
     }
   };
   std::ranges::for_each(special, try_cause);
@@ -86,6 +88,13 @@ std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
   const auto error = [](const Held& one) { return std::max(one.agreement.error, kFloatStep); };
   const double least = held.empty() ? 0 : error(std::ranges::min(held, {}, error));
   std::erase_if(held, [&](const Held& one) { return error(one) > kRivalFails * least; });
+  if (held.empty()) return held;
+  untried.erase(held[0].cause);
+  if (!untried.empty()) {
+    held[0].hypothesis.untested = true;
+    held[0].hypothesis.explanation +=
+        fmt::format("; but {} could not be tried here", cause_name(*untried.begin()));
+  }
   return held;
 }
 

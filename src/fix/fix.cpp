@@ -48,7 +48,7 @@ void add_or_join(Repair repair, const Finding& fault, Version& version) {
     return;
   }
   repair.shown.cause = cause_name(fault.cause);
-  repair.shown.upstream = upstream_advice(fault);
+  if (repair.shown.upstream.empty()) repair.shown.upstream = upstream_advice(fault);
   version.repairs.push_back(std::move(repair));
   version.targets.push_back(fault);
 }

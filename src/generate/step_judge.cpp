@@ -214,11 +214,9 @@ void StepJudge::add_later(Evidence found) {
   }
   for (const OutputError& output : found.outputs) {
     if (output.total.nans > 0) found.doubt(Cause::no_values, *doubt_values(output));
-    if (!first_input_ && !found.rounds && found.faults.empty() && memory_.blamed.empty() &&
-        output.error() > kMostFloatError)
-      found.doubt(Cause::noise,
-                  fmt::format("no fault found, yet {} is {} off in fp32 on a later input",
-                              output.name, scientific(output.error())));
+    if (first_input_ || found.rounds || !found.faults.empty() || !memory_.blamed.empty()) continue;
+    if (const auto doubt = doubt_float_error(output))
+      found.doubt(Cause::noise, *doubt + " on a later input");
   }
   if (!first_input_) found.charts.steps.clear();
   found.outputs.clear();

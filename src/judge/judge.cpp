@@ -9,11 +9,6 @@
 namespace driftline {
 namespace {
 
-// On one value, a sample of noise is under a tenth of its usual size one time in twelve.
-constexpr std::int64_t kFewValues = 8;
-constexpr int kSamplesOfFew = 5;
-constexpr double kLesserNoise = 1.0 / 16;
-
 // Whether a rounded constant of the candidate's can enter at this operation. Any formula may hold
 // a narrow scalar, but only a weight can be quantized, and a residual sum has no constant at all.
 bool takes_constants(const ReferenceGraph& graph, const Operation& operation, double uncertainty) {

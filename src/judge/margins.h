@@ -5,6 +5,8 @@
 // more.
 #pragma once
 
+#include <cstdint>
+
 namespace driftline {
 
 // ---- Formats
@@ -34,6 +36,13 @@ inline constexpr double kMatmulGain = 4;
 inline constexpr double kLargestEpsilon = 2e-3;
 // No measured floor is this high, so a larger error is a fault without a noisy replay.
 inline constexpr double kAboveAnyFloor = 0.25;
+
+// On one value, a sample of noise is under a tenth of its usual size one time in twelve. So the
+// floor of fewer values than the first is the largest of several samples.
+inline constexpr std::int64_t kFewValues = 8;
+inline constexpr int kSamplesOfFew = 5;
+// This share of the noise moves a result far less, unless an operation jumps at any noise.
+inline constexpr double kLesserNoise = 1.0 / 16;
 
 // ---- Margins
 
@@ -149,6 +158,10 @@ inline constexpr double kMostDilution = 200;
 // unless it leaves over the second: any small tensor would leave about 1.
 inline constexpr double kPartialCure = 0.85;
 inline constexpr double kNoCure = 0.6;
+// Tensors of fewer values may agree by chance. On fewer than the second, any stand-in may lessen an
+// error by chance.
+inline constexpr std::int64_t kTellingValues = 16;
+inline constexpr std::int64_t kFewestValues = 4;
 
 // ---- `compare`, which has no floors to measure. docs/compare.md derives these.
 

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "judge/margins.h"
 #include "support/parallel.h"
+#include "support/text.h"
 
 namespace driftline {
 
@@ -66,6 +68,12 @@ std::optional<std::string> doubt_values(const OutputError& output) {
   return lead +
          " has only padding or infinities to compare; an attention_mask must mark real tokens "
          "with 1";
+}
+
+std::optional<std::string> doubt_float_error(const OutputError& output) {
+  if (!(output.error() > kMostFloatError)) return std::nullopt;
+  return "no fault found, yet " + output.name + " is " + scientific(output.error()) +
+         " off in fp32";
 }
 
 // With d = candidate - reference and m its mean under p, KL = log(1 + sum p (e^x - 1 - x)) for

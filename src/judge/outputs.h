@@ -36,6 +36,9 @@ inline bool displaces(double error, double held) {
 // Why an error of 0 would prove nothing here; empty if real values were compared.
 std::optional<std::string> doubt_values(const OutputError& output);
 
+// Why a run in fp32 cannot pass with this error, though no fault was found; empty if it can.
+std::optional<std::string> doubt_float_error(const OutputError& output);
+
 // KL(reference || candidate) of two rows of logits, accurate however small it is.
 double row_divergence(std::span<const float> reference, std::span<const float> candidate);
 

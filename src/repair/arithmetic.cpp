@@ -109,9 +109,12 @@ class ArithmeticRepairs {
     }
     if (!exact.changes.empty())
       add(operators() + " on 8-bit activations", "accuracy_level=0", {exact});
-    if (!unsigned_weights.changes.empty())
-      add(operators() + " with signed 8-bit weights", "the same values, unsigned",
-          {unsigned_weights});
+    if (unsigned_weights.changes.empty()) return;
+    add(operators() + " with signed 8-bit weights", "the same values, unsigned",
+        {unsigned_weights});
+    repairs.back().shown.upstream =
+        "quantize with weight_type=QUInt8 or reduce_range=True: without VNNI, x86 overflows on "
+        "signed weights";
   }
 
   std::vector<Repair> repairs;

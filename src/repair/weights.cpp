@@ -280,9 +280,9 @@ std::vector<Repair> guess_weight_repairs(Facts& facts, const ObservedGraph& obse
         const bool paired = std::ranges::any_of(weights.pairs(), [&](const WeightPair& pair) {
           return pair.stored == stored && pair.value == given.value;
         });
+        if (paired != own || !given.fixed || !is_float(given.tensor.dtype)) continue;
         const std::vector<Layout> layouts = layouts_of(weights, *stored, given);
-        if (paired != own || !given.fixed || layouts.empty() || !is_float(given.tensor.dtype))
-          continue;
+        if (layouts.empty()) continue;
         const Tensor values = layouts[0].scatter(given.tensor, stored->values());
         if (!identical(values, stored->values()))
           repairs.push_back(

@@ -37,9 +37,8 @@ void doubt_gaps(Evidence& evidence, const Gate& gate) {
                                  "precision is too low to tell, so check the fp32 model, or accept "
                                  "this with --max-error",
                                  output.name, scientific(error)));
-    } else if (!evidence.rounds && error > kMostFloatError) {
-      evidence.doubt(Cause::noise, fmt::format("no fault found, yet {} is {} off in fp32",
-                                               output.name, scientific(error)));
+    } else if (const auto doubt = doubt_float_error(output); doubt && !evidence.rounds) {
+      evidence.doubt(Cause::noise, *doubt);
     }
   }
   if (const auto error = misfit(gate, evidence.outputs))
