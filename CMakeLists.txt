@@ -77,7 +77,8 @@ set_source_files_properties(src/cli/main.cpp src/support/toml.cpp PROPERTIES
 
 # Loops for the compiler to vectorise. Without fused operations, every processor gives the same bits.
 set_source_files_properties(src/convert/quantize.cpp src/convert/rounding.cpp
-  src/convert/covariance.cpp src/graph/stored_weights.cpp src/judge/profile.cpp PROPERTIES
+  src/convert/covariance.cpp src/graph/stored_weights.cpp src/judge/profile.cpp
+  src/judge/weights.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math;-ffp-contract=off" SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/convert/linear.cpp src/convert/linear_avx2.cpp PROPERTIES
   COMPILE_OPTIONS "-isystem;${EIGEN_INCLUDE_DIR}" SKIP_PRECOMPILE_HEADERS ON)

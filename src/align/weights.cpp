@@ -138,7 +138,49 @@ bool is_substituted(const WeightPair& pair) {
   return pair.relation.kind == WeightRelation::Kind::rounded || pair.relation.misquantized();
 }
 
-Tensor rounded_values(const WeightPair& pair, const Shape& shape) {
+// Decoding a vocabulary's table whole takes several times its size in fp32.
+std::vector<onnx::StoredWeight> bands_of(const WeightPair& pair, const Shape& shape) {
+  const bool plain = pair.layout == Layout{{element_count(shape)}, {1}};
+  return plain && pair.stored->shape == shape ? pair.stored->bands()
+                                              : std::vector<onnx::StoredWeight>();
+}
+
+// Empty unless each band is merely rounded, so that the whole is.
+std::optional<WeightRelation> relate_bands(const Tensor& expected, const WeightPair& pair) {
+  WeightRelation whole{WeightRelation::Kind::rounded};
+  double norm = 0;
+  std::int64_t row = 0;
+  for (const onnx::StoredWeight& band : bands_of(pair, expected.shape)) {
+    const WeightViews views = WeightMap::views(sliced(expected, 0, row, band.shape[0]), band,
+                                               {{element_count(band.shape)}, {1}});
+    const WeightRelation part = relate(views, band);
+    if (part.kind != whole.kind || part.rescaled()) return std::nullopt;
+    whole.error += part.error * part.error * part.squares;
+    whole.needed += part.needed * part.needed * part.squares;
+    norm += part.squares;
+    row += band.shape[0];
+  }
+  if (!(norm > 0)) return std::nullopt;
+  whole.error = std::sqrt(whole.error / norm);
+  whole.needed = std::sqrt(whole.needed / norm);
+  return whole;
+}
+
+WeightRelation relate_pair(const Tensor& expected, const WeightPair& pair) {
+  if (is_copy(expected, *pair.stored, pair.layout)) return {WeightRelation::Kind::same};
+  if (const auto by_bands = relate_bands(expected, pair)) return *by_bands;
+  return relate(WeightMap::views(expected, *pair.stored, pair.layout), *pair.stored);
+}
+
+Tensor rounded_values(const WeightPair& pair, const Shape& shape, Arena& arena) {
+  if (const auto bands = bands_of(pair, shape); !bands.empty() && !pair.relation.rescaled()) {
+    auto [whole, to] = arena.allocate(DType::f32, shape);
+    for (const onnx::StoredWeight& band : bands) {
+      const Tensor values = band.values();
+      to = std::copy_n(values.data, values.bytes(), to);
+    }
+    return whole;
+  }
   const Tensor values = pair.layout.apply(pair.stored->values(), as_matrix(shape));
   return reshaped(pair.relation.unscaled({.values = values}), shape);
 }
@@ -316,9 +358,7 @@ WeightMap::Found WeightMap::pair_up(ValueId value, const Tensor& expected, Sampl
   Found found;
   for (auto& [lookup, scored] : best) {
     WeightPair& pair = scored.second;
-    pair.relation = is_copy(expected, *pair.stored, pair.layout)
-                        ? WeightRelation{WeightRelation::Kind::same}
-                        : relate(views(expected, *pair.stored, pair.layout), *pair.stored);
+    pair.relation = relate_pair(expected, pair);
     // Vectors such as norm gains all look alike, so only a faithful copy is the same vector.
     if (pair.relation.faithful() || is_matrix)
       found.emplace_back(pair.stored - stored_.data(), std::move(pair));
@@ -349,7 +389,7 @@ std::optional<Tensor> WeightMap::substitute_pieces(ValueId value) {
     const auto [axis, start, length] = *pair.piece;
     Shape own = shape;
     own[axis] = length;
-    const Floats values(rounded_values(pair, own));
+    const Floats values(rounded_values(pair, own, reference_.arena()));
     const std::int64_t stride = row_major_strides(shape)[axis];
     for (std::int64_t run = 0; run * length * stride < values.size(); ++run) {
       std::copy_n(values.begin() + (run * length * stride), length * stride,
@@ -368,7 +408,9 @@ std::optional<Tensor> WeightMap::substitute(ValueId value, const Operation& read
   if (chosen != nullptr && chosen->piece) return substitute_pieces(value);
   if (chosen == nullptr || !is_substituted(*chosen)) return std::nullopt;
   const auto [cached, fresh] = substitutes_.try_emplace(chosen);
-  if (fresh) cached->second = rounded_values(*chosen, reference_.graph().values[value].shape);
+  if (fresh)
+    cached->second =
+        rounded_values(*chosen, reference_.graph().values[value].shape, reference_.arena());
   return cached->second;
 }
 

@@ -63,7 +63,8 @@ Evidence check_parts(const CheckRequest& request, Reference& reference) {
     const auto get_ready = [&] {
       ReferenceSource source = request.reference;
       source.layers = std::max(source.layers, check.engine().traits().layers);
-      if (&part == parts.data()) reference.load(source, request.engine.threads);
+      const bool briefly = !request.sweep && !request.mending && !check.engine().traits().records;
+      if (&part == parts.data()) reference.load(source, request.engine.threads, briefly);
       reference.forget_part();
     };
     check.judge(sources, {.meanwhile = get_ready});

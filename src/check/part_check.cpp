@@ -260,8 +260,11 @@ void PartCheck::judge_whole_prompt(const InputSources& sources, const Decoding& 
         "the prompt went in whole: the candidate goes wrong on several tokens after a cache, which "
         "--sweep looks into");
   inputs_ = prepare(sources, 0);
-  feed(inputs_, Phase::prefill, more_);
-  generation_->judge_whole(inputs_, decoding);
+  Background run([&] { engine_->interrupt(); });
+  run.start([&] { feed(inputs_, Phase::prefill, more_); });
+  generation_->run_reference(inputs_);
+  run.finish();
+  generation_->judge_whole(decoding);
 }
 
 void PartCheck::judge_again(const InputSources& sources, const Hooks& hooks) {

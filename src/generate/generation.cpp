@@ -27,9 +27,8 @@ void Generation::judge_first(const Decoding& decoding, const Gate& gate, bool mo
   }
 }
 
-void Generation::judge_whole(const PreparedInputs& inputs, const Decoding& decoding) {
-  run_reference(inputs);
-  longest_ = inputs.added;
+void Generation::judge_whole(const Decoding& decoding) {
+  longest_ = at_.inputs.added;
   judge_.judge_prefill(false);
   judge_.add_outputs(true);
   decode(decoding, true);

@@ -30,9 +30,11 @@ class Generation {
   // The engine has run the prefill, and the reference has recorded it. Goes on to the last step, or
   // the first with a fault. With `more`, other inputs may follow.
   void judge_first(const Decoding& decoding, const Gate& gate, bool more);
-  // Whether that left out most of a prompt, and its steps, which judge_whole() is then given.
+  // Whether that left out most of a prompt, and its steps. Once both sides have run the whole of
+  // it, judge_whole() goes on.
   [[nodiscard]] bool awaits_whole() const { return awaits_whole_; }
-  void judge_whole(const PreparedInputs& inputs, const Decoding& decoding);
+  void judge_whole(const Decoding& decoding);
+  void run_reference(const PreparedInputs& inputs);
   // Has the reference make other inputs, and run on them. Empty if it refuses them.
   std::optional<PreparedInputs> rehearse(const InputSources& sources, const Convention& convention);
   // As judge_first(), for other inputs, which the engine has run.
@@ -45,7 +47,6 @@ class Generation {
   void forget_blame() { judge_.forget_blame(); }
 
  private:
-  void run_reference(const PreparedInputs& inputs);
   void decode_blocks(Decoding decoding);
   [[nodiscard]] std::string steps_from(int step) const;
   void decode(const Decoding& decoding, bool first);

@@ -395,7 +395,8 @@ void StepJudge::add_outputs(bool replace) {
       continue;
     at_.evidence.add_output(measure_output(
         output.name, expected, results.at(output.name), padded(output, expected.shape),
-        are_logits(output.name, output.in_reference.second, expected.shape)));
+        are_logits(output.name, output.in_reference.second, expected.shape),
+        at_.request.engine.threads));
   }
 }
 

@@ -343,6 +343,28 @@ Tensor StoredWeight::groups() const {
 
 double StoredWeight::zero(std::int64_t group) const { return zero_at(quantization.value(), group); }
 
+std::vector<StoredWeight> StoredWeight::bands() const {
+  constexpr std::int64_t kBand = 1 << 20;  // elements
+  if (!quantization || shape.size() != 2 || element_count(shape) < 2 * kBand) return {};
+  const Quantization& q = *quantization;
+  if (q.decoded || q.block == 0 || q.inner != 1 || q.length != shape[1]) return {};
+  const std::int64_t count = std::min(element_count(shape) / kBand, shape[0]);
+  std::vector<StoredWeight> found(count, *this);
+  for (std::int64_t band = 0; band < count; ++band) {
+    const std::int64_t first = band * shape[0] / count;
+    const std::int64_t rows = ((band + 1) * shape[0] / count) - first;
+    const auto cut = [&](Tensor& whole) {
+      whole = sliced(reshaped(whole, {shape[0], whole.size() / shape[0]}), 0, first, rows);
+    };
+    Quantization& part = found[band].quantization.value();
+    found[band].shape[0] = rows;
+    cut(part.codes);
+    cut(part.scales);
+    if (part.zeros && part.zeros->size() > 1) cut(*part.zeros);
+  }
+  return found;
+}
+
 std::string StoredWeight::precision() const {
   if (quantization && quantization->decoded) return quantization->name;
   if (quantization) return std::to_string(quantization->bits) + "-bit";

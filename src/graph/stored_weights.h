@@ -47,6 +47,9 @@ struct StoredWeight {
   [[nodiscard]] std::int64_t group_count() const;
   [[nodiscard]] Tensor groups() const;
   [[nodiscard]] double zero(std::int64_t group) const;
+
+  // A large matrix whose rows share no step, as weights of a few rows each. Empty for any other.
+  [[nodiscard]] std::vector<StoredWeight> bands() const;
 };
 
 // The value whose elements a DequantizeLinear node reads, behind any look-ups and moves.

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "judge/margins.h"
+#include "judge/profile.h"
+
 namespace driftline {
 namespace {
 
@@ -86,15 +89,17 @@ class Comparison {
     double norm = 0;
     for (std::int64_t row = 0; row < rows_; ++row) {
       Sums sums;
+      double squares = 0;
       each_in(row, relation, [&](auto, auto position, double ref, double got) {
         if (std::isinf(ref) && ref == got) return;
         const double noise = groups_ != nullptr ? steps[groups_[position]] * kUniformRms
                                                 : std::max(std::abs(ref) * relative, subnormal);
         sums.error += (got - ref) * (got - ref);
         sums.reference += noise * noise;
-        norm += ref * ref;
+        squares += ref * ref;
       });
       rows[row] = sums;
+      norm += squares;
     }
     Sums whole;
     relation.bad_rows.clear();
@@ -105,6 +110,7 @@ class Comparison {
       if (!(rows[row].error <= rows[row].reference * row_margin * row_margin))
         relation.bad_rows.push_back(row);
     }
+    relation.squares = norm;
     relation.error = whole.error == 0 ? 0 : std::sqrt(whole.error / norm);
     relation.needed = norm == 0 ? 0 : std::sqrt(whole.reference / norm);
     const bool within =

@@ -32,6 +32,7 @@ struct WeightRelation {
   double needed = 0;       // the same measure, for right rounding
   double uncertainty = 0;  // how well the scales are known
   double step_ratio = 1;   // the step or range used, over the one needed
+  double squares = 0;      // of the reference, which those errors are relative to
   std::vector<std::int64_t> bad_rows;
 
   [[nodiscard]] bool faithful() const { return kind == Kind::same || kind == Kind::rounded; }

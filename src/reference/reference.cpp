@@ -124,7 +124,7 @@ std::filesystem::path Reference::locate(const std::string& package) {
   return call({{"call", "locate"}, {"package", package}}).at("folder").get<std::string>();
 }
 
-void Reference::load(const ReferenceSource& source, int threads) {
+void Reference::load(const ReferenceSource& source, int threads, bool briefly) {
   if (std::exchange(loaded_, true)) return;
   if (std::error_code ignored; std::filesystem::is_regular_file(source.name, ignored))
     refuse_other_kind(ByteReader::open(source.name), FileKind::onnx);
@@ -135,6 +135,7 @@ void Reference::load(const ReferenceSource& source, int threads) {
                            {"layers", source.layers},
                            {"device", source.device},
                            {"lazy", memory_limit() > 0},
+                           {"briefly", briefly},
                            {"threads", threads}});
   stack_ = reply.at("stack");
   causal_ = reply.at("causal");

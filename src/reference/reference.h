@@ -103,8 +103,9 @@ class Reference {
   // The folder of an installed package, or an empty path.
   std::filesystem::path locate(const std::string& package);
 
-  // After this, graph() holds the weights. A second call does nothing.
-  void load(const ReferenceSource& source, int threads);
+  // After this, graph() holds the weights. A second call does nothing. With `briefly`, a large
+  // checkpoint's matrices stay on disk until they prove to be read often.
+  void load(const ReferenceSource& source, int threads, bool briefly = false);
 
   // Ties inputs to the candidate's `signature`; with none, makes the reference's usual inputs.
   PreparedInputs prepare(const InputSources& sources, const std::vector<onnx::Port>* signature,

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <new>
 #include <utility>
 
@@ -62,9 +64,15 @@ void copy_strided(const Tensor& tensor, std::byte* to) {
   }
 }
 
-// Every value of a one- or two-byte type, by bit pattern.
-std::vector<float> value_table(DType dtype) {
-  std::vector<float> table(std::size_t{1} << (8 * dtype_bytes(dtype)));
+// Every value of a one- or two-byte type, by bit pattern. A dump's rows are widened one by one, so
+// each table is kept.
+const std::vector<float>& value_table(DType dtype) {
+  static std::mutex mutex;
+  static std::map<DType, std::vector<float>> tables;
+  const std::scoped_lock lock(mutex);
+  std::vector<float>& table = tables[dtype];
+  if (!table.empty()) return table;
+  table.resize(std::size_t{1} << (8 * dtype_bytes(dtype)));
   for (std::size_t i = 0; i < table.size(); ++i) {
     const auto bits = static_cast<std::uint16_t>(i);
     table[i] = static_cast<float>(load_element(dtype, reinterpret_cast<const std::byte*>(&bits)));
@@ -211,9 +219,9 @@ Tensor converted(const Tensor& tensor, DType dtype) {
   auto [result, data] = allocate_tensor(dtype, tensor.shape);
   const std::int64_t count = from.size();
   const std::int64_t from_bytes = dtype_bytes(from.dtype);
-  if (dtype == DType::f32 && from_bytes == 1 && count > 1024) {
+  if (dtype == DType::f32 && from_bytes == 1) {
     widen_by_table<std::uint8_t>(from, value_table(from.dtype), data);
-  } else if (dtype == DType::f32 && from_bytes == 2 && count > 65536) {
+  } else if (dtype == DType::f32 && from_bytes == 2) {
     widen_by_table<std::uint16_t>(from, value_table(from.dtype), data);
   } else {
     const std::int64_t to_bytes = dtype_bytes(dtype);

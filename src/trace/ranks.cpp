@@ -127,6 +127,15 @@ double sample_distance(std::span<const float> a, std::span<const float> b) {
   constexpr float kMasked = -5e3F;
   double difference = 0;
   double size = 0;
+  float least = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    difference += std::abs(a[i] - b[i]);
+    size += (std::abs(a[i]) + std::abs(b[i])) / 2;
+    least = std::min(least, a[i]);
+  }
+  // Placing a dump takes millions of these, and nearly all have no mask or infinity.
+  if (least >= kMasked && std::isfinite(difference)) return size > 0 ? difference / size : 2;
+  difference = size = 0;
   for (std::size_t i = 0; i < a.size(); ++i) {
     const auto [low, high] = std::minmax(a[i], b[i]);
     if (std::isinf(low) && std::isfinite(high) && high >= kMasked) {  // masked on one side only

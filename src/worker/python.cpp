@@ -10,11 +10,12 @@
 namespace driftline {
 namespace {
 
-// Idle PyTorch threads must sleep: the engine needs those cores. Large tensors stay off the heap,
-// where the recorder's small objects would pin their space. Huge pages spare most page faults, but
-// hold more memory.
+// Idle PyTorch threads must soon sleep: the engine needs those cores. Large tensors stay off the
+// heap, where the recorder's small objects would pin their space. Huge pages spare most page
+// faults, but hold more memory.
 std::vector<std::string> python_environment() {
   return {"OMP_WAIT_POLICY=PASSIVE",
+          "GOMP_SPINCOUNT=2000",
           memory_limit() > 0 ? "MALLOC_MMAP_THRESHOLD_=200000" : "MALLOC_MMAP_THRESHOLD_=4000000",
           "MALLOC_TRIM_THRESHOLD_=32000000",
           "PYTHONWARNINGS=ignore",

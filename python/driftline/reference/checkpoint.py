@@ -14,6 +14,7 @@ import torch
 from driftline.errors import Error
 from driftline.reference.deferred import Deferred
 
+LARGE = 200_000_000  # bytes
 _FILES = ("model.safetensors", "pytorch_model.bin")
 _LONGEST_HEADER = 100_000_000  # as safetensors itself has it
 _CHUNK = 1 << 21  # elements that are widened at a time
@@ -59,6 +60,17 @@ def load(
             if isinstance(buffer, Deferred):
                 part._buffers[name] = buffer.fetch().clone()
     return module, report
+
+
+def load_if_large(
+    transformers: Any, kind: Any, reference: str, config: Any, options: dict[str, Any], *rest: Any
+) -> Any:
+    """As `load`; None where that would gain little, or cannot be done."""
+    with contextlib.suppress(Exception):  # the usual loader then says what is wrong, if anything
+        files = _files(transformers, reference, options["revision"])
+        if files[0].endswith(".safetensors") and sum(map(os.path.getsize, files)) > LARGE:
+            return load(transformers, kind, reference, config, options, *rest)
+    return None
 
 
 def _files(transformers: Any, reference: str, revision: str | None) -> list[str]:

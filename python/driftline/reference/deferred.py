@@ -56,6 +56,15 @@ class Deferred(torch.Tensor):
         return tree_map_only(torch.Tensor, lambda t: t.cpu(), func(*args, **kwargs))
 
 
+def fetch_for_good(homes: list[dict[Any, Any]]) -> None:
+    """Puts an ordinary parameter in the place of each deferred one. Tied ones stay tied."""
+    weights = {id(w): w for home in homes for w in home.values() if isinstance(w, Deferred)}
+    with torch.inference_mode(False):
+        fetched = {key: torch.nn.Parameter(w.fetch(), False) for key, w in weights.items()}
+    for home in homes:
+        home.update({name: fetched[id(w)] for name, w in home.items() if id(w) in fetched})
+
+
 def _outline(item: Any) -> Any:
     if isinstance(item, Deferred):
         return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from driftline.errors import Error, summarize
-from driftline.reference import cache, entry
+from driftline.reference import cache, entry, replay
 from driftline.reference.attention_blocks import LONG, InBlocks
 from driftline.reference.binding import Inputs, Signature
 from driftline.reference.feeding import Progress
@@ -165,8 +165,7 @@ def _disturb_products(hooks: ExitStack, part: torch.nn.Module, noise: float) -> 
     def disturb(_: Any, __: Any, result: Any) -> Any:
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return None
-        moved = torch.empty_like(result).uniform_(-noise, noise, generator=generator)
-        return moved.mul_(result).add_(result)
+        return replay.disturbed(result, noise, 0, generator)
 
     for module in part.modules():
         if any(weight.dim() > 1 for weight in module.parameters(recurse=False)):

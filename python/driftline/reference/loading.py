@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from driftline.errors import Error, require, summarize
-from driftline.reference import checkpoint, devices, few_layers, libraries, sentences
+from driftline.reference import checkpoint, deferred, devices, few_layers, libraries, sentences
 from driftline.reference.onnx_module import NOTE, OnnxModule
 
 _FORMS = "a reference is a Hugging Face id or folder, file.py:function, or an ONNX file"
@@ -36,6 +36,13 @@ class Model:
     origin: str = ""  # where a caller's module was loaded from; its weights may have changed since
     usage: libraries.Usage = field(default_factory=libraries.Usage)
     unloaded: sentences.Unloaded | None = None
+    unsettled: bool = False  # its matrices are on disk, though there is room for them
+
+    def settle(self, *others: dict[Any, Any]) -> None:
+        """Reads them into memory, here and among the values of `others`."""
+        if self.unsettled:
+            self.unsettled = False
+            deferred.fetch_for_good([*(m._parameters for m in self.module.modules()), *others])
 
     @property
     def config(self) -> Any:
@@ -91,10 +98,12 @@ def load(
     layers: int = 0,
     device: str = "cpu",
     lazy: bool = False,
+    briefly: bool = False,
 ) -> Model:
     """Loads `reference`, or adopts `module`. `restore` undoes what we change outside the copy.
 
-    With `lazy`, the matrices of a checkpoint stay on disk.
+    With `lazy`, the matrices of a checkpoint stay on disk. With `briefly` they do if the
+    checkpoint is large and plain, until `Model.settle`.
     """
     place = devices.find(device)
     restore.callback(
@@ -108,7 +117,8 @@ def load(
     elif reference.lower().endswith(".onnx"):
         model = Model(OnnxModule(reference), notes=[NOTE])
     else:
-        model = _from_hub(reference, revision, trust_remote_code, layers, lazy)
+        briefly &= place.type == "cpu" and not lazy and not trust_remote_code
+        model = _from_hub(reference, revision, trust_remote_code, layers, lazy, briefly)
     if layers:
         model.stack = few_layers.cut_module(restore, model.module, layers)
     tensors = [*model.module.parameters(), *model.module.buffers()]
@@ -177,7 +187,7 @@ def from_file(reference: str, side: str = "reference") -> Model:
 
 
 def _from_hub(
-    reference: str, revision: str, trust_remote_code: bool, layers: int, lazy: bool
+    reference: str, revision: str, trust_remote_code: bool, layers: int, lazy: bool, briefly: bool
 ) -> Model:
     if os.path.isfile(reference):
         raise Error("this file cannot be a reference", where=reference, help=_FORMS)
@@ -208,12 +218,13 @@ def _from_hub(
             "output_loading_info": True,
             dtype: torch.float32,
         }
-        if lazy:
-            module, report = checkpoint.load(
-                transformers, kind, reference, config, options, settings
-            )
-        else:
-            module, report = kind.from_pretrained(reference, config=config, **options, **settings)
+        source = (transformers, kind, reference, config, options, settings)
+        unsettled = checkpoint.load_if_large(*source) if briefly else None
+        module, report = unsettled or (
+            checkpoint.load(*source)
+            if lazy
+            else kind.from_pretrained(reference, config=config, **options, **settings)
+        )
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise Error(
@@ -234,6 +245,7 @@ def _from_hub(
         ) from error
     unused = [] if layers else sorted(report["unexpected_keys"])
     model = Model(module, reference, options, None, sorted(report["missing_keys"]), unused)
+    model.unsettled = unsettled is not None
     if pooling:
         model.unloaded = sentences.attach(module, pooling, reference, options)
     return model

@@ -1,13 +1,15 @@
 """Runs recorded operations on given tensors, as recorded, edited or with rounding noise."""
 
+import functools
 from typing import Any
 
 import torch
 
 from driftline.reference.graph import Graph, Ref, tensors_in
 
-# Drawing is slow, so a large tensor's noise repeats. A prime, so that no two rows get the same.
-_PERIOD = 65_537
+# Drawing is slow, so noise is read from a random place in one long draw, and a large tensor's
+# repeats. The period is a prime, so that no two rows get the same.
+_PERIOD, _PLACES = 262_147, 1 << 18
 
 
 @torch.inference_mode()
@@ -28,7 +30,7 @@ def run(
     def resolve(argument: Any, noise: dict[int, float]) -> Any:
         if not isinstance(argument, Ref):
             return argument
-        return _disturb(look_up(argument.value), noise.get(argument.value, 0), 0, generator)
+        return disturbed(look_up(argument.value), noise.get(argument.value, 0), 0, generator)
 
     for step in steps:
         operation = graph.operations[step["operation"]]
@@ -54,7 +56,7 @@ def run(
         relative, absolute = step.get("output_noise", (0, 0))
         for value, tensor in zip(operation.outputs, results, strict=True):
             if value not in values:
-                values[value] = _disturb(tensor, relative, absolute, generator)
+                values[value] = disturbed(tensor, relative, absolute, generator)
         for value, shift, fill in step.get("shifts", ()):
             values[value] = _shifted(values[value], shift, fill)
         for value in step.get("drop", ()):
@@ -72,7 +74,14 @@ def _shifted(tensor: torch.Tensor, shift: torch.Tensor, fill: float | None) -> t
     return torch.where(ordinary, tensor + shift, shift)
 
 
-def _disturb(
+@functools.cache
+def _draw() -> torch.Tensor:
+    return torch.empty(_PLACES + _PERIOD).uniform_(
+        -1, 1, generator=torch.Generator().manual_seed(0)
+    )
+
+
+def disturbed(
     tensor: torch.Tensor, relative: float, absolute: float, generator: torch.Generator
 ) -> torch.Tensor:
     """Moves each element by up to `relative` of itself, plus up to `absolute`."""
@@ -83,9 +92,8 @@ def _disturb(
     size.mul_(relative).add_(absolute)
     if masks is not None:
         size.masked_fill_(masks, 0)
-    if size.numel() < 4 * _PERIOD:
-        return size.mul_(torch.empty_like(size).uniform_(-1, 1, generator=generator)).add_(tensor)
-    shares = size.new_empty(_PERIOD).uniform_(-1, 1, generator=generator)
+    start = int(torch.randint(_PLACES, (), generator=generator))
+    shares = _draw()[start : start + _PERIOD]
     flat, rest = size.reshape(-1), size.numel() % _PERIOD
     flat[:rest].mul_(shares[:rest])
     flat[rest:].view(-1, _PERIOD).mul_(shares)

@@ -1,11 +1,13 @@
 """One loaded reference. Each public method answers the request of the same name."""
 
 import contextlib
+import ctypes
 import mmap
 from typing import Any
 
 import torch
 
+from driftline.errors import Error
 from driftline.reference import (
     binding,
     eagle,
@@ -22,6 +24,13 @@ from driftline.reference.graph import Graph
 from driftline.reference.samples import Media
 
 Message = dict[str, Any]
+_BRIEF = 8  # passes, after which widening the weights anew costs more than holding them
+
+
+def _trim_heap() -> None:
+    """The recorder's small objects pin the space of the tensors that were freed between them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Session:
@@ -39,6 +48,12 @@ class Session:
         self._generation = Generation(self._model, binding.Inputs())
         self._declared = False  # whether there is a candidate that says what it takes
         self._rounded: dict[str, torch.Tensor] = {}
+        self._passes = 0.0
+
+    def _count(self, passes: float) -> None:
+        self._passes += passes
+        if self._passes > _BRIEF:
+            self._model.settle(self._graph.stored)
 
     def close(self) -> None:
         """Undoes our changes to PyTorch's settings and to a module of the caller's."""
@@ -89,6 +104,7 @@ class Session:
         return self._offer_inputs(inputs.feeds) | more
 
     def advance(self, signature: Any, count: int, cached: bool, rows: Message) -> Message:
+        self._model.settle(self._graph.stored)
         self._generation.advance(count, cached, self._views(rows))
         return self._offer_inputs(self._generation.feeds(signature))
 
@@ -115,8 +131,16 @@ class Session:
 
     def record(self, cache: bool) -> Message:
         first = self._generation.part is None
-        recording = self._generation.record(cache)
+        self._count(1)
+        try:
+            recording = self._generation.record(cache)
+        except Error:
+            if not self._model.unsettled:
+                raise
+            self._model.settle()  # the model may write to a weight, or need its memory
+            recording = self._generation.record(cache)
         self._graph = recording.graph
+        _trim_heap()
         if self._declared and self._model.unloaded is not None:
             rows = len(next(iter(self._generation.inputs.arguments.values())))
             recording.outputs.append(self._model.unloaded.declare(self._graph, rows))
@@ -128,6 +152,7 @@ class Session:
         }
 
     def step(self, lane: str, cache: bool, wants: list[list[str]], noise: float) -> Message:
+        self._count(1)
         tensors = self._generation.run(lane, cache, wants, self._rounded, noise)
         return {"tensors": self._exchange.offer(tensors)}
 
@@ -153,6 +178,7 @@ class Session:
         return {}
 
     def run(self, steps: list[Any], feeds: list[Any], wants: list[int], seed: int) -> Message:
+        self._count(len(steps) / max(len(self._graph.operations), 1))
         values = {value: self._exchange.view(item) for value, item in feeds}
         for step in steps:
             shifts = step.get("shifts", ())

@@ -53,7 +53,12 @@ class OnnxGraph final : public ObservedGraph {
                                "the candidate draws random numbers, in node " + drawing->label())};
       return;
     }
-    if (rounds_ && tools.device == nullptr) probing_.start([this] { probe_ = run_probe(); });
+    if (rounds_ && tools.device == nullptr) {
+      probing_.start([this] {
+        probe_ = run_probe();
+        if (is_large()) tools_.prober.close();
+      });
+    }
     weights = onnx::weights_as_parameters(onnx::Flow(run.opened.model));
     file = run.file;
     written = run.opened.unexpanded;
@@ -86,9 +91,8 @@ class OnnxGraph final : public ObservedGraph {
     if (!probe_.same_bits) check_repeatable();
     if (tools_.device == nullptr) blame_optimizer();
     // They are seldom needed again, and hold much.
-    const bool large = run_.source.size_on_disk() > kLargeModel;
-    if (!rounds_ || large) tools_.prober.close();
-    if (large) {
+    if (!rounds_ || is_large()) tools_.prober.close();
+    if (is_large()) {
       tools_.replayer.close();
       tools_.arena.trim();
     }
@@ -118,6 +122,8 @@ class OnnxGraph final : public ObservedGraph {
   }
 
  private:
+  [[nodiscard]] bool is_large() const { return run_.source.size_on_disk() > kLargeModel; }
+
   Probe run_probe() {
     if (Piecewise::is_needed(run_.source) && !run_.real.emulated) {
       run_.real.joined.reset();
