@@ -4,15 +4,18 @@ import contextlib
 import os
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch._lazy.ts_backend
 import transformers
+from onnx import numpy_helper
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import driftline as api
-from driftline.reference import loading
+from driftline.reference import checkpoint, deferred, loading
 from driftline.reference.deferred import Deferred
-from ports import Net, faults, llama, mlp, signal, tokens
+from ports import Net, edit_weight, faults, llama, mlp, signal, tokens
 from testkit import processes, seeded_llama
 from testkit.corpus import decoders, generation, gguf_ports
 
@@ -124,6 +127,56 @@ def test_weights_left_on_disk_compute_the_same(tmp_path, config, dtype, pickled)
         assert list(dict(lazy.named_parameters())) == list(dict(loaded.named_parameters()))
         assert all(isinstance(w, Deferred) for w in lazy.parameters() if w.dim() > 1)
         torch.testing.assert_close(lazy(**tokens()).logits, loaded(**tokens()).logits)
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Every checkpoint counts as large. Gets an entry when one is read into memory after all."""
+    calls, fetch = [], deferred.fetch_for_good
+    monkeypatch.setattr(checkpoint, "LARGE", 0)
+    monkeypatch.setattr(deferred, "fetch_for_good", lambda homes: calls.append(fetch(homes)))
+    return calls
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_large_checkpoint_stays_on_disk_unless_it_is_read_often(bench, settled, steps):
+    model = llama(tie_word_embeddings=True).bfloat16()
+    model.save_pretrained(bench.folder / "model")
+    model = transformers.LlamaForCausalLM.from_pretrained(bench.folder / "model", dtype="float32")
+    port = decoders.export(model, decoders.Style(), bench.folder / "port.onnx")
+    result = api.check(bench.folder / "model", port, threads=1, decode=steps)
+    assert (result.exit_code, len(settled)) == (0, steps > 0), result.text
+
+
+def test_a_large_model_may_write_to_its_weights(bench, settled):
+    torch.manual_seed(0)
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**SIZES, rescale_every=1)).eval()
+    model.save_pretrained(bench.folder / "model")
+    inputs = {"input_ids": tokens(5)["input_ids"]}
+    model(**inputs)
+    result = bench.check(bench.folder / "model", bench.export(model, inputs), inputs)
+    assert (result.exit_code, len(settled)) == (0, 1), result.text
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_large_quantized_matrix_is_judged_in_every_band(bench, symmetric):
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.head(x), head=torch.nn.Linear(96, 33_001, bias=False))
+    inputs = {"x": torch.eye(96)[None]}
+    quantizer = MatMulNBitsQuantizer(
+        bench.export(model, inputs), block_size=32, is_symmetric=symmetric
+    )
+    quantizer.process()
+    port = quantizer.model.model
+    result = bench.check(model, port, inputs)
+    assert result.exit_code == 0, result.text
+    (cost,) = [c["error"] for c in result.data["costs"] if c["source"] == "4-bit weights"]
+    assert cost == pytest.approx(result.data["outputs"][0]["error"], rel=1e-3)
+
+    (scales,) = [t for t in port.graph.initializer if t.name.endswith("scales")]
+    last = np.arange(numpy_helper.to_array(scales).size).reshape(scales.dims) >= 3 * 33_000
+    edit_weight(port, scales.name, lambda values: np.where(last, values[::-1] * -3, values))
+    assert [modules for modules, *_ in faults(bench.check(model, port, inputs))] == [["head"]]
 
 
 def test_a_checkpoint_that_is_cut_short_is_named(tmp_path):

@@ -78,8 +78,7 @@ std::vector<Diagnoser::Held> Diagnoser::examine(Inquiry& inquiry,
       suspect.propose(inquiry, test);
     } catch (const WorkerLost&) {
       throw;
-    } catch (const Error& error) {
-      if (std::getenv("DBG")) fmt::print(stderr, "UNTRIED {} {}\n", cause_name(suspect.cause), error.one_line());
+    } catch (const Error&) {
       untried.insert(suspect.cause);  // the finding stands without it, but no proof does
     }
   };
