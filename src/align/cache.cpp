@@ -218,6 +218,8 @@ class Finder {
       taken[position] = true;
     }
     mapping.confirmed = form.error <= kResembles || !state.kind.grows;
+    if (!mapping.confirmed)
+      fit_channels(mapping, results_.at(mapping.output), state.tensor, tokens_);
     return std::move(mapping);
   }
 
@@ -244,7 +246,7 @@ class Finder {
   const TensorMap& results_;
   const std::map<std::string, int>& likely_;
   const Tokens& tokens_;
-  std::set<std::int64_t> joined_;  // the sizes of a row that holds two states
+  std::set<std::int64_t> joined_;                   // the sizes of a row that holds two states
   std::map<std::string, std::vector<bool>> taken_;  // positions in a row, by output
 };
 

@@ -173,7 +173,10 @@ def main(engine: str, descriptor: int, scratch: str) -> None:
     listener = socket.socket(fileno=descriptor)
     while True:
         with listener.accept()[0] as link:
-            message, [handed], *_ = socket.recv_fds(link, 1 << 20, 1)
+            message, descriptors, *_ = socket.recv_fds(link, 1 << 20, 1)
+            if not descriptors:  # the script was stopped before it could ask
+                continue
+            [handed] = descriptors
             words, variables = json.loads(message)
             if words[0] != "-c":
                 _run_in_fork(link, words, variables, handed)
