@@ -324,3 +324,18 @@ def test_equal_scores_may_be_ranked_in_any_order(bench):
     model = Net(ranked, score=nn.Linear(32, 1), head=nn.Linear(32, 4)).eval()
     result = bench.check(model, model, signal())
     assert result.exit_code == 0, result.text
+
+
+def test_a_fault_that_changes_how_many_tokens_are_routed_is_still_reported(bench):
+    def routed(model, x):
+        hidden = model.blocks(x).flatten(0, 1)
+        chosen = hidden[model.router(hidden)[:, 0] > 0]
+        return model.expert(chosen.reshape(int(chosen.size(0)), 1, 32)).sum(0)
+
+    parts = {"blocks": mlp(), "router": nn.Linear(32, 1), "expert": nn.Linear(32, 8)}
+    model = Net(routed, **parts).eval()
+    port = copy.deepcopy(model)
+    port.blocks.blocks[0].down.weight.data *= 9
+    result = bench.check(model, port, signal())
+    assert [modules for modules, *_ in faults(result)] == [["blocks.blocks.0.down"]], result.text
+    assert "cannot run on the candidate's values" in result.text

@@ -34,7 +34,24 @@ class Walk {
     for (const OutputPair& output : outputs) compared_.insert(output.value);
   }
 
+  // A recording keeps the sizes that its values gave, such as the tokens that a router picked for
+  // each expert. Going on from the candidate's tensors may give others.
   WalkSummary run(const std::function<void()>& end_of_level) {
+    try {
+      walk_levels(end_of_level);
+    } catch (const ReplayFailure& failure) {
+      summary_.broken.emplace(latest_, failure.reason());
+      summary_.operations = std::ranges::count_if(graph_.live, [&](int index) {
+        const Operation& operation = graph_.operations[index];
+        return done_[index] && !operation.is_data_movement() &&
+               !at_.provenance[operation.outputs[0]].unconfirmed;
+      });
+    }
+    return summary_;
+  }
+
+ private:
+  void walk_levels(const std::function<void()>& end_of_level) {
     std::map<int, std::vector<int>> levels;
     for (const int index : graph_.live) {
       const Operation& operation = graph_.operations[index];
@@ -55,10 +72,8 @@ class Walk {
       release(level);
     }
     judge_outputs();
-    return summary_;
   }
 
- private:
   void start_from_inputs() {
     for (ValueId value = 0; value < std::ssize(graph_.values); ++value) {
       if (graph_.values[value].kind != Value::Kind::input || !graph_.is_activation(value)) continue;
@@ -85,6 +100,7 @@ class Walk {
   void step(int index) {
     const Operation& operation = graph_.operations[index];
     done_[index] = true;
+    latest_ = index;
     note_reordering(operation);
     Provenance state{.origin = index};
     for (const ValueId input : operation.inputs) {
@@ -406,6 +422,7 @@ class Walk {
       near_;  // unconfirmed values with a candidate tensor just beyond rounding
   std::set<std::pair<int, bool>> anchors_tried_;
   bool realigned_ = false;  // so unconfirmed values made from the old tensors are stale
+  int latest_ = 0;          // the operation of the last step
   WalkSummary summary_;
 };
 

@@ -31,6 +31,8 @@ struct WalkSummary {
   std::set<int> confirmed;      // the operations whose own result a candidate tensor agreed with
   ValueId vacuous = -1;         // the first value that is all NaN on both sides
   std::unordered_map<std::string, Pair> matched;  // by name, without their tensors
+  std::optional<std::pair<int, std::string>>
+      broken;  // the operation it could not get past, and why
 };
 
 // Calls `end_of_level` each time tensors are about to be released. A `recorder`, if there is one,

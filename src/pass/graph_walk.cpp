@@ -272,6 +272,13 @@ GraphWalk walk_graph(const GraphPass& pass, WeightMap& weights, const KnownConst
   result.evidence.coverage.compared = summary.operations;
   if (summary.vacuous >= 0)
     result.evidence.doubt(Cause::no_values, describe_vacuous(graph, summary.vacuous));
+  if (const auto& broken = summary.broken) {
+    result.evidence.doubt(
+        Cause::not_judged,
+        fmt::format("what follows {} at {}, which cannot run on the candidate's values ({})",
+                    graph.operations[broken->first].name, graph.operations[broken->first].source,
+                    broken->second));
+  }
   result.matched = summary.matched;
   for (const onnx::Port& output : observed.structure.graph.outputs) {
     if (const Tensor* tensor = stepper.find(output.name)) result.outputs[output.name] = *tensor;

@@ -266,8 +266,15 @@ std::vector<Tensor> Reference::run(const std::vector<Step>& steps,
     shared.push_back(arena_.share(converted(tensor, graph_.values[value].dtype)));
     located.push_back({value, arena_.locate(shared.back())});
   }
-  return collect(call(
-      {{"call", "run"}, {"steps", program}, {"feeds", located}, {"wants", wants}, {"seed", seed}}));
+  try {
+    return collect(call({{"call", "run"},
+                         {"steps", program},
+                         {"feeds", located},
+                         {"wants", wants},
+                         {"seed", seed}}));
+  } catch (const Error& error) {
+    throw ReplayFailure(error);
+  }
 }
 
 std::vector<Tensor> Reference::collect(const Json& reply) {

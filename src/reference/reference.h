@@ -94,6 +94,12 @@ struct Step {
   std::vector<Shift> shifts;  // of its results
 };
 
+// Recorded operations could not run on the tensors that they were given.
+class ReplayFailure : public Error {
+ public:
+  explicit ReplayFailure(const Error& error) : Error(error) {}
+};
+
 class Reference {
  public:
   // Starts Python, or connects to the Python that started us. Imports nothing yet.
