@@ -156,3 +156,27 @@ def test_a_port_runs_in_an_interpreter_that_lacks_driftline(check, bench, refere
 def test_bad_engine_flags_are_refused(check, port, options, message):
     with pytest.raises(api.Error, match=message):
         check(port("same"), **options)
+
+
+@pytest.mark.parametrize("factor", [1, 1.25])
+def test_fused_experts_in_bf16_do_not_hide_a_fault(bench, factor):
+    """They count their tokens in floats, and noise on those counts would raise the floor."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "vocab_size": 96, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(
+        **sizes, num_experts=4, num_experts_per_tok=2, initializer_range=0.1
+    )
+    transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(bench.folder / "model")
+    (bench.folder / "port.py").write_text(
+        "import transformers\n"
+        "def build():\n"
+        f"    model = transformers.AutoModelForCausalLM.from_pretrained('{bench.folder}/model')\n"
+        f"    model.model.layers[1].mlp.experts.down_proj.data *= {factor}\n"
+        "    return model\n"
+    )
+    inputs = {"input_ids": tokens(24)["input_ids"]}
+    result = api.check(bench.folder / "model", f"{bench.folder}/port.py:build", inputs, threads=1)
+    blamed = [module for fault in result.faults for module in fault.modules]
+    assert blamed == ([] if factor == 1 else ["model.layers.1.mlp.experts"]), result.text
+    assert result.exit_code == (factor != 1), result.text

@@ -56,6 +56,19 @@ double median_row(const Profile& error, const Floor& floor) {
   return ratios.size() < kFewestRows ? 0 : std::sqrt(ratios[ratios.size() / 2]);
 }
 
+bool is_counting(const Operation& operation) {
+  return operation.is({"histc", "bincount", "sum", "cumsum"});
+}
+
+// Fused experts count their tokens in floats. Noise there would hand rows to the wrong expert.
+bool holds_counts(const ReferenceGraph& graph, ValueId value) {
+  const Operation* maker = graph.producer(value);
+  if (maker == nullptr || !(is_counting(*maker) || maker->is_data_movement())) return false;
+  return std::ranges::all_of(maker->inputs, [&](ValueId input) {
+    return !is_float(graph.values[input].dtype) || holds_counts(graph, input);
+  });
+}
+
 }  // namespace
 
 Arithmetic arithmetic_named(const std::string& name) {
@@ -98,6 +111,7 @@ void add_noise(const ReferenceGraph& graph, const Noise& noise, Step& step) {
   // Masks and positions are exact; only their angles round.
   const bool rounds = graph.is_activation(operation.outputs[0]) && !operation.is_data_movement();
   if (!rounds && !operation.is({"sin", "cos", "polar"})) return;
+  if (is_counting(operation) && holds_counts(graph, operation.outputs[0])) return;
   const double summed = noise.fp32 * summation_gain(graph, operation);
   const double operands = std::max(noise.operands, summed);
   for (const ValueId input : operation.inputs) {

@@ -278,7 +278,7 @@ def query_norm_spans_all_heads(rank):
     rank.wrap(norm, forward)
 
 
-@fault(f"{MLP}.down_proj", "scale", model="fp8", after="vllm#54623")
+@fault(f"{MLP}.down_proj", "scale", ("sglang",), model="fp8", after="vllm#54623")
 def fp8_weight_scale_never_loaded(rank):
     rank.edit(rank.mlp.down_proj.weight_scale, torch.ones_like)
 
