@@ -202,3 +202,17 @@ def test_a_genai_folder_is_read_through_its_config(bench, models):
     (bench.folder / "genai_config.json").write_text(json.dumps(config))
     with pytest.raises(api.Error, match="not in the folder"):
         api.check(models["llama"], bench.folder)
+
+
+def test_a_given_mask_may_be_as_wide_as_the_buffer(check):
+    inputs = tokens(left_padded=True)
+    inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"], (0, 32 - 13))
+    result = check("llama", Style(buffer=32), inputs=inputs, decode=2)
+    assert (result.exit_code, result.data["coverage"]["steps"]) == (0, 2), result.text
+
+
+def test_a_stray_write_to_a_buffer_is_mended(bench, models):
+    style = generation.faulty_style("unused-row-written")
+    port = decoders.export(models["llama"], style, bench.folder / "port.onnx")
+    result = api.fix(models["llama"], port, bench.folder / "fixed.onnx", threads=1, decode=2)
+    assert (result.exit_code, len(result.edits)) == (0, 2), result.text

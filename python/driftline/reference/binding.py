@@ -126,6 +126,9 @@ def prepare(
     tokens = _token_slot(slots)
     derived = [slot for slot in slots if caches and feeding.is_derived(slot, tokens)]
     slots = [slot for slot in slots if slot not in derived]
+    for slot in derived:
+        if "mask" in slot.name and tokens and given.keys() >= {slot.name, tokens.name}:
+            given[slot.name] = feeding.real_tokens(given[slot.name], given[tokens.name].size(1))
     inputs = Inputs(states=[slot.name for slot in caches], compacts=convention.compacts)
     _reject_unknown(given, names, slots + derived)
     bound, encodes = _bind_decoder(model, slots, names, given)

@@ -68,6 +68,14 @@ def derive(slot: Slot, progress: Progress) -> torch.Tensor:
     return counts.reshape([-1, *[1] * (rank - 1)] if rank else []).to(slot.dtype)
 
 
+def real_tokens(mask: torch.Tensor, count: int) -> torch.Tensor:
+    """Of a prompt of `count` tokens, from a mask in any form that `derive` gives."""
+    if mask.dim() <= 2:
+        return mask[..., :count]
+    seen = mask == 0 if mask.is_floating_point() else mask != 0
+    return seen.flatten(1, -2).any(1)[:, :count].long()
+
+
 def _mask(slot: Slot, progress: Progress) -> torch.Tensor:
     """As wide as a fixed cache. With more than two axes it is causal, and additive if float."""
     rank, total = len(slot.shape or []), progress.mask.size(1)
