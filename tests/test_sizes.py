@@ -141,3 +141,10 @@ def test_a_classifier_that_cannot_take_pairs_is_noted(bench, segments):
     result = bench.check(model, model, inputs)
     assert result.exit_code == 0, result.text
     assert any("right only on single texts" in note for note in result.notes) != segments
+
+
+def test_token_types_that_neither_model_takes_are_left_out(bench):
+    inputs = tokens() | {"token_type_ids": torch.zeros(2, 13, dtype=torch.long)}
+    result = bench.check(llama(), bench.export(llama(), tokens()), inputs)
+    assert result.exit_code == 0, result.text
+    assert any("neither model takes token_type_ids" in note for note in result.notes)

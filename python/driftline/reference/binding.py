@@ -130,6 +130,9 @@ def prepare(
         if "mask" in slot.name and tokens and given.keys() >= {slot.name, tokens.name}:
             given[slot.name] = feeding.real_tokens(given[slot.name], given[tokens.name].size(1))
     inputs = Inputs(states=[slot.name for slot in caches], compacts=convention.compacts)
+    taken = "token_type_ids" in (*names, *(slot.name for slot in slots))
+    if not taken and given.pop("token_type_ids", None) is not None:  # tokenizers add them anyway
+        inputs.notes.append("neither model takes token_type_ids, so they were left out")
     _reject_unknown(given, names, slots + derived)
     bound, encodes = _bind_decoder(model, slots, names, given)
     inputs.sources = {slot.name: argument for argument, slot in bound.items()}
