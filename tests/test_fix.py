@@ -295,3 +295,13 @@ def test_a_gguf_file_becomes_its_healthy_twin(bench, fault):
     result = api.fix(model, port, bench.folder / "fixed.gguf", threads=1)
     assert result.exit_code == 0, result.text
     assert (bench.folder / "fixed.gguf").read_bytes() == twin.read_bytes()
+
+
+def test_an_edit_that_fits_a_mean_by_chance_is_not_kept(bench, fix):
+    inputs = {"x": torch.tensor([[torch.nan, 2.0], [0.0, 1.0]])}
+    model = Net(lambda _, x: 1.5 * x.nanmean())
+    port = Net(lambda _, x: torch.where(x.isnan(), 0, x).sum() / (~x.isnan()).sum())
+    result, out = fix(model, port, inputs)
+    assert result.exit_code == 0, result.text
+    assert plain_error(model, out, inputs["x"].nan_to_num(4.0) * 0.3) < 1e-6, result.text
+    assert not bench.check(model, port, inputs).faults[0].proven

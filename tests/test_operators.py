@@ -148,6 +148,10 @@ def test_a_fused_and_quantized_bert(bench):
     exported = bench.export(model, inputs, dynamic_axes=axes, opset_version=17)
     fused = optimizer.optimize_model(exported, "bert", 4, 32, opt_level=0)
     fused.save_model_to_file(str(bench.folder / "fused.onnx"))
+    other = copy.deepcopy(model)  # the fused norm is what adds the bias of the product before it
+    other.bert.encoder.layer[0].output.LayerNorm.weight.data[::2] *= 1.5
+    result = bench.check(other, onnx.load(bench.folder / "fused.onnx"), inputs)
+    assert result.exit_code == 1 and "the bias is missing" not in result.text, result
     operators = ["MatMul", "Attention", "EmbedLayerNormalization"]
     port = quantized(bench, onnx.load(bench.folder / "fused.onnx"), op_types_to_quantize=operators)
     healthy = bench.check(model, port, inputs)

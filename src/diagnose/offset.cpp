@@ -1,9 +1,11 @@
 // offset: something that should be added is missing, or something else is added.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "diagnose/inquiry.h"
+#include "support/lists.h"
 
 namespace driftline {
 namespace {
@@ -18,6 +20,20 @@ std::vector<ValueId> addends(const Operation& operation) {
   return bias ? std::vector{*bias} : std::vector<ValueId>();
 }
 
+// A fused norm or activation takes the bias of the product before it. A fault in that node leaves
+// the product as the last tensor to match, and it rightly has no bias yet.
+bool is_added_next(const Inquiry& inquiry, ValueId bias) {
+  if (!inquiry.flow.has(inquiry.found.end.name)) return false;
+  const std::vector<int>& next = inquiry.flow.value(inquiry.found.end.name).consumers;
+  return std::ranges::any_of(inquiry.weights.pairs(), [&](const WeightPair& pair) {
+    return pair.value == bias && pair.relation.faithful() &&
+           std::ranges::any_of(next, [&](int index) {
+             const onnx::Node& node = inquiry.flow.node(index);
+             return node.op != "Add" && contains(pair.stored->readers, node.label());
+           });
+  });
+}
+
 bool try_addend(Inquiry& inquiry, const Propose& propose, int index, ValueId addend) {
   const Value& value = inquiry.graph.values[addend];
   if (!is_float(value.dtype) || inquiry.patterns.inner.contains(addend)) return false;
@@ -29,7 +45,8 @@ bool try_addend(Inquiry& inquiry, const Propose& propose, int index, ValueId add
                .explanation = fmt::format("the error is exactly {}", name),
                .repair = "that term left out",
                .operation = index,
-               .ops = kAdders})) {
+               .ops = kAdders,
+               .acquits = is_bias && is_added_next(inquiry, addend)})) {
     return true;
   }
   if (propose({.change = inquiry.mapped(addend, addend, [](double x) { return 2 * x; }),

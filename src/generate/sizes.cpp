@@ -84,6 +84,14 @@ Tensor shuffled(const Tensor& tensor, std::mt19937& random) {
   return make_tensor(tensor.dtype, tensor.shape, values);
 }
 
+// Each value moved some way towards zero, so that it keeps its sign and stays in its range.
+Tensor shrunk(const Tensor& tensor, std::mt19937& random) {
+  std::uniform_real_distribution<double> share(0.5, 1);
+  std::vector<double> values(tensor.size());
+  for (std::int64_t i = 0; i < tensor.size(); ++i) values[i] = tensor.at(i) * share(random);
+  return make_tensor(tensor.dtype, tensor.shape, values);
+}
+
 // Integers from its own range.
 Tensor redrawn(const Tensor& tensor, std::mt19937& random) {
   const auto [least, most] = std::ranges::minmax(Floats(tensor));
@@ -177,6 +185,16 @@ void try_other_values(Generation& generation, const PreparedInputs& first, int s
   if (!attempt(generation, feeds(false), steps, "other values of "))
     session.evidence.coverage.unexercised.emplace_back(
         "other values of the inputs (the reference refused them)");
+  // A mean is the same in any order, and many a wrong edit fits so few values.
+  const auto is_small = [](const OutputError& output) { return output.size < kTellingValues; };
+  if (session.evidence.faults.empty() && std::ranges::any_of(session.evidence.outputs, is_small)) {
+    TensorMap smaller = feeds(false);
+    for (const Port& input : session.engine.signature().inputs) {
+      if (smaller.contains(input.name) && is_signal(input))
+        smaller[input.name] = shrunk(smaller[input.name], random);
+    }
+    attempt(generation, smaller, steps, "other values of ");
+  }
   // Lengths and indices have few values, so a wrong repair may fit one set of them.
   const bool has_integers = std::ranges::any_of(
       first.feeds, [](const auto& feed) { return !is_float(feed.second.dtype); });

@@ -296,7 +296,8 @@ bool Repairer::explain(const Divergence& divergence, Diagnosis& finding) {
   const std::optional<Search::Found> found =
       searches && !hopeless_.contains(place) ? search(divergence, nullptr, &placed) : std::nullopt;
   if (found) {
-    const bool replaces = !slight && found->edits.size() == 1 && says_more(found->edits[0], fault);
+    const bool replaces = !slight && divergence.expected.size() > 1 && found->edits.size() == 1 &&
+                          says_more(found->edits[0], fault);
     if (replaces) finding = std::move(placed);
     adopt(*found, replaces, fault);
   } else if (searches) {

@@ -136,6 +136,15 @@ std::optional<Search::Found> Search::run() {
     if (usual) try_usual_edits();
     if (!usual && shop.mending != nullptr) try_splice(*this);
   };
+  // Of all the edits that are tried, some fit one value by chance. So only what the reference
+  // itself holds may go in: its operations, its weights, or one more term with a number of its own.
+  if (span.found.expected.size() == 1) {
+    attempt(std::nullopt, false);
+    budget_ = span.cost() + kCheckBudget;
+    try_weights(*this);
+    try_missing_terms(*this);
+    return found_;
+  }
   attempt(true, true);
   attempt(true, false);
   attempt(false, true);
